@@ -1,0 +1,7 @@
+"""The partition-of-unity Gaussian KAN layer (arXiv 2604.23599) on fused Triton and CPU kernels."""
+
+from .functional import pukan
+from .layer import PUKANLayer
+from .network import PUKAN
+
+__all__ = ["PUKAN", "PUKANLayer", "pukan"]

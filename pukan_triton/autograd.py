@@ -1,0 +1,232 @@
+"""The differentiable primitives: one set of derivative rules over any back end, in every PyTorch mode.
+
+See `backends.contract` for the scalar T whose partial derivatives these are.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import backends, modes
+from .backends import reference
+from .backends.contract import (
+    MAX_KERNEL_ORDER,
+    PLAIN,
+    Gradients,
+    Terms,
+    Wanted,
+    empty_gradients,
+    highest_order,
+    output_shape,
+)
+from .grid import Grid
+
+
+class Call(NamedTuple):
+    """A primitive's arguments that are not tensors."""
+
+    backend: str
+    grid: Grid
+    terms: Terms
+
+
+def forward(x: Tensor, weight: Tensor, s: Tensor | None, call: Call) -> Tensor:
+    """dT/dv: the layer's output."""
+    mode = _mode(call, False, x, weight, s)
+    if mode == "plain ops":
+        return reference.forward(x, weight, s, call.grid, call.terms)
+    if mode == "traced":
+        return _forward_op(x, weight, s, call.backend, call.grid.key, _flatten(call.terms))
+    if torch.is_grad_enabled():
+        return _Forward.apply(x, weight, s, call)
+    return _run_forward(x, weight, s, call)
+
+
+def gradients(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, call: Call, wanted: Wanted) -> Gradients:
+    """dT/dx, dT/dweight and dT/ds, each None unless wanted."""
+    if not any(wanted):
+        return None, None, None
+    mode = _mode(call, wanted.x, x, weight, s, v)
+    if mode == "plain ops":
+        return reference.gradients(x, weight, s, v, call.grid, call.terms, wanted)
+    if mode == "traced":
+        results = _gradients_op(x, weight, s, v, call.backend, call.grid.key, _flatten(call.terms), list(wanted))
+        return _only(wanted, results)
+    if torch.is_grad_enabled():
+        return _Gradients.apply(x, weight, s, v, call, wanted)
+    return _run_gradients(x, weight, s, v, call, wanted)
+
+
+def _mode(call: Call, for_x: bool, *tensors: Tensor | None) -> modes.Mode:
+    if call.backend == "reference" or (call.terms is not PLAIN and highest_order(call.terms, for_x) > MAX_KERNEL_ORDER):
+        return "plain ops"
+    return modes.current(*tensors)
+
+
+def _run_forward(x: Tensor, weight: Tensor, s: Tensor | None, call: Call) -> Tensor:
+    if not x.numel():
+        return weight.new_empty(output_shape(x, weight, s, call.terms))
+    return backends.load(call.backend).forward(x, weight, s, call.grid, call.terms)
+
+
+def _run_gradients(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, call: Call, wanted: Wanted) -> Gradients:
+    if not x.numel():
+        dx, dweight, ds = empty_gradients(x, weight, s, wanted)
+        return dx, None if dweight is None else dweight.zero_(), ds
+    return backends.load(call.backend).gradients(x, weight, s, v, call.grid, call.terms, wanted)
+
+
+# The derivative rules.
+
+
+def _forward_rule(ctx: Any, v: Tensor) -> Gradients:
+    x, weight, s = ctx.saved_tensors
+    return gradients(x, weight, s, v, ctx.call, Wanted(*_needs(ctx, 3)))
+
+
+def _gradients_rule(ctx: Any, gx: Tensor | None, gweight: Tensor | None, gs: Tensor | None) -> list[Tensor | None]:
+    """Differentiate gx·dT/dx + gweight·dT/dweight + gs·dT/ds, which is a sum of two scalars of T's own form."""
+    x, weight, s, v = ctx.saved_tensors
+    call: Call = ctx.call
+    need_x, need_weight, need_s, need_v = _needs(ctx, 4)
+    dx = dweight = ds = dv = None
+
+    # The first has s replaced: by gx * s on the terms one order up, and by gs on the terms themselves.
+    factors: list[Tensor] = []
+    terms: Terms = ()
+    if gx is not None:
+        factors.append(gx.unsqueeze(0) if s is None else gx * s)
+        terms += tuple((c, n + 1) for c, n in call.terms)
+    if gs is not None:
+        factors.append(gs)
+        terms += call.terms
+    if factors:
+        new_s, new_call = factors[0] if len(factors) == 1 else torch.cat(factors), call._replace(terms=terms)
+        wanted = Wanted(need_x, need_weight, need_s and gx is not None)
+        dx, dweight, dnew_s = gradients(x, weight, new_s, v, new_call, wanted)
+        if dnew_s is not None:
+            ds = gx * dnew_s[: len(call.terms)]
+        if need_v:
+            dv = forward(x, weight, new_s, new_call).view_as(v)
+
+    # The second has the weight replaced by gweight.
+    if gweight is not None:
+        more_dx, _, more_ds = gradients(x, gweight, s, v, call, Wanted(need_x, False, need_s))
+        dx, ds = _add(dx, more_dx), _add(ds, more_ds)
+        if need_v:
+            dv = _add(dv, forward(x, gweight, s, call).view_as(v))
+    return [dx, dweight, ds, dv]
+
+
+def _add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    return b if a is None else a if b is None else a + b
+
+
+def _needs(ctx: Any, count: int) -> list[bool]:
+    """Which of the first `count` inputs the running backward pass needs a gradient for."""
+    needs = list(ctx.needs_input_grad[:count])
+    if ctx.ask_engine:
+        edges = iter(ctx.next_functions)  # one for each tensor, so none for s = None
+        for index in range(count):
+            if index != 2 or ctx.has_s:
+                node = next(edges)[0]
+                needs[index] = needs[index] and modes.engine_wants(node)
+    return needs
+
+
+def _save(ctx: Any, call: Call, ask_engine: bool, *tensors: Any) -> None:
+    ctx.save_for_backward(*tensors)
+    ctx.call, ctx.ask_engine, ctx.has_s = call, ask_engine, tensors[2] is not None
+
+
+# Eager mode: Functions in the ctx style, which cost a quarter of a custom op's overhead.
+
+
+class _Forward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, s: Tensor | None, call: Call) -> Tensor:
+        _save(ctx, call, True, x, weight, s)
+        return _run_forward(x, weight, s, call)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return *_forward_rule(ctx, *grads), None
+
+
+class _Gradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, call: Call, wanted: Wanted) -> Any:
+        _save(ctx, call, True, x, weight, s, v)
+        ctx.set_materialize_grads(False)
+        return _run_gradients(x, weight, s, v, call, wanted)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return *_gradients_rule(ctx, *grads), None, None
+
+
+# Traced modes: registered ops with the same rules. An op takes only flat values and returns only tensors.
+
+
+def _flatten(terms: Terms) -> list[int]:
+    return [value for term in terms for value in term]
+
+
+def _call(backend: str, grid: str, terms: list[int]) -> Call:
+    return Call(backend, Grid.from_key(grid), tuple(zip(terms[::2], terms[1::2], strict=True)))
+
+
+def _only(wanted: Any, tensors: Any) -> Gradients:
+    dx, dweight, ds = (tensor if want else None for want, tensor in zip(wanted, tensors, strict=True))
+    return dx, dweight, ds
+
+
+def _filled(x: Tensor, results: Gradients) -> tuple[Tensor, Tensor, Tensor]:
+    dx, dweight, ds = (x.new_empty(0) if result is None else result for result in results)
+    return dx, dweight, ds
+
+
+@torch.library.custom_op("pukan_triton::forward", mutates_args=())
+def _forward_op(x: Tensor, weight: Tensor, s: Tensor | None, backend: str, grid: str, terms: list[int]) -> Tensor:
+    return _run_forward(x, weight, s, _call(backend, grid, terms))
+
+
+@torch.library.custom_op("pukan_triton::gradients", mutates_args=())
+def _gradients_op(
+    x: Tensor,
+    weight: Tensor,
+    s: Tensor | None,
+    v: Tensor,
+    backend: str,
+    grid: str,
+    terms: list[int],
+    wanted: list[bool],
+) -> tuple[Tensor, Tensor, Tensor]:
+    return _filled(x, _run_gradients(x, weight, s, v, _call(backend, grid, terms), Wanted(*wanted)))
+
+
+@_forward_op.register_fake
+def _(x: Tensor, weight: Tensor, s: Tensor | None, *call: Any) -> Tensor:
+    return weight.new_empty(output_shape(x, weight, s, _call(*call).terms))
+
+
+@_gradients_op.register_fake
+def _(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return _filled(x, empty_gradients(x, weight, s, Wanted(*rest[-1])))
+
+
+def _setup_forward(ctx: Any, inputs: Any, output: Any) -> None:
+    _save(ctx, _call(*inputs[3:]), False, *inputs[:3])
+
+
+def _setup_gradients(ctx: Any, inputs: Any, output: Any) -> None:
+    _save(ctx, _call(*inputs[4:7]), False, *inputs[:4])
+    ctx.wanted = inputs[7]
+
+
+_forward_op.register_autograd(lambda ctx, v: (*_forward_rule(ctx, v), None, None, None), setup_context=_setup_forward)
+_gradients_op.register_autograd(
+    lambda ctx, *grads: (*_gradients_rule(ctx, *_only(ctx.wanted, grads)), None, None, None, None),
+    setup_context=_setup_gradients,
+)

@@ -1,0 +1,62 @@
+"""Which of PyTorch's modes a call runs under. Every private torch flag that the package reads is here."""
+
+from collections.abc import Callable
+from typing import Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+Mode = Literal["eager", "traced", "plain ops"]
+Function = TypeVar("Function", bound=Callable)
+
+_ORDINARY = (Tensor, nn.Parameter)
+
+
+def current(*tensors: Tensor | None) -> Mode:
+    """How a call on these tensors has to be made.
+
+    "eager": kernels may read the tensors' memory.
+    "traced": torch.compile or a dispatch mode records the call, so kernels must run as a registered op.
+    "plain ops": only standard ops are right. Through a custom op or Function, torch.func and forward-mode AD
+    can give silent zeros, and an exported graph would need this package.
+    """
+    # torch 2.11's compiler folds `is_exporting()` to True even when it is not exporting; the flag is right.
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "plain ops"
+    if torch.compiler._is_exporting_flag:
+        return "plain ops"
+    if torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack():
+        return "traced"
+    if torch._C._get_tracing_state():
+        return "plain ops"
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in _ORDINARY or torch._C._functorch.is_legacy_batchedtensor(tensor)
+        ):
+            return "plain ops"
+    return "eager"
+
+
+def engine_wants(node: torch.autograd.graph.Node | None) -> bool:
+    """Whether the running backward pass uses the gradient sent to this node.
+
+    `ctx.needs_input_grad` is true for the weights even under `autograd.grad(u, x)`.
+    """
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:  # raised for a leaf that `autograd.grad` was asked for
+        return True
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module does more than run its `forward`."""
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )

@@ -1,0 +1,50 @@
+import collections
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when a kernel is defined
+
+from pukan_triton import backends  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def poisoned():
+    """Fill every fresh `torch.empty` with NaN, so that an element a kernel skips cannot pass."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(before)
+
+
+@pytest.fixture(params=["reference", "native", "triton"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def device(backend):
+    """The GPU for Triton where there is one; otherwise its interpreter takes CPU tensors."""
+    return torch.device("cuda" if backend == "triton" and torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture
+def kernel_calls(backend, monkeypatch):
+    """The arguments of each call that reaches the back end, by primitive."""
+    calls = collections.defaultdict(list)
+    module = backends.load(backend)
+    for name in ("forward", "gradients"):
+
+        def recorded(*args, name=name, primitive=getattr(module, name)):
+            calls[name].append(args)
+            return primitive(*args)
+
+        monkeypatch.setattr(module, name, recorded)
+    return calls

@@ -1,0 +1,52 @@
+"""The reference against the paper's formula in 60-digit arithmetic, which shares no code with it."""
+
+import mpmath as mp
+import pytest
+import torch
+
+from pukan_triton.backends import reference
+from pukan_triton.grid import Grid
+
+
+def matern(factor, polynomial):
+    return lambda s: polynomial(mp.sqrt(factor) * s) * mp.exp(-mp.sqrt(factor) * s)
+
+
+PROFILES = {
+    "gaussian": lambda s: mp.exp(-(s**2)),
+    "matern12": matern(2, lambda r: 1),
+    "matern32": matern(6, lambda r: 1 + r),
+    "matern52": matern(10, lambda r: 1 + r + r**2 / 3),
+    "cubic": lambda s: (4 - 6 * s**2 + 3 * s**3) / 6 if s < 1 else max(2 - s, mp.mpf(0)) ** 3 / 6,
+}
+
+
+@mp.workdps(60)
+def oracle(x, grid, order):
+    ((lo, hi),), count = grid.domain, grid.num_centers
+
+    def psi(x, g):
+        u, h = (x - lo) / (hi - lo), mp.mpf(1) / (count - 1)
+        phi = [PROFILES[grid.basis](abs(u - j * h) / (grid.scale * h)) for j in range(count)]
+        return phi[g] / (sum(phi) + grid.guard) if grid.normalize else phi[g]
+
+    # Just beside x, on the side that the conventions name, so that no difference straddles a centre.
+    beside = mp.mpf(x) + mp.mpf("1e-25") * (-1 if x == hi else 1)
+    return [float(mp.diff(lambda x, g=g: psi(x, g), beside, order, h=mp.mpf("1e-28"))) for g in range(count)]
+
+
+@pytest.mark.parametrize("basis", PROFILES)
+@pytest.mark.parametrize("keywords", [{}, {"guard": 1e-12}, {"normalize": False}], ids=str)
+def test_features_and_derivatives_match_the_oracle(basis, keywords):
+    grid = Grid.create(1, 5, basis, None if basis == "cubic" else 1.3, (-1, 3), **keywords)
+    points = [-1e20, -1e7, -7.5, -2.0, -1.0, 0.0, 0.37, 1.5, 3.0, 3.4, 4.0, 10.0, 1e7]
+    x = torch.tensor(points, dtype=torch.float64).unsqueeze(1).requires_grad_()
+    closed_form = reference.features(x, grid, 4)
+    weights = torch.randn(5, dtype=torch.float64)
+    by_autograd = closed_form[0] @ weights
+    for order in range(5):
+        if order:
+            (by_autograd,) = torch.autograd.grad(by_autograd.sum(), x, create_graph=True)
+        expected = torch.tensor([[oracle(point, grid, order)] for point in points], dtype=torch.float64)
+        torch.testing.assert_close(closed_form[order], expected, rtol=1e-12, atol=1e-12)
+        torch.testing.assert_close(by_autograd, expected @ weights, rtol=1e-11, atol=1e-11)
