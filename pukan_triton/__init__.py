@@ -3,5 +3,6 @@
 from .functional import pukan
 from .layer import PUKANLayer
 from .network import PUKAN
+from .pde import derivatives
 
-__all__ = ["PUKAN", "PUKANLayer", "pukan"]
+__all__ = ["PUKAN", "PUKANLayer", "derivatives", "pukan"]

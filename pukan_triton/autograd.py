@@ -23,6 +23,10 @@ from .backends.contract import (
 from .grid import Grid
 
 
+# Asking autograd whether it wants a leaf's gradient can cost an exception, which is as slow as this many multiply-adds.
+_WORTH_ASKING = 2**22
+
+
 class Call(NamedTuple):
     """A primitive's arguments that are not tensors."""
 
@@ -82,14 +86,14 @@ def _run_gradients(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, call:
 
 def _forward_rule(ctx: Any, v: Tensor) -> Gradients:
     x, weight, s = ctx.saved_tensors
-    return gradients(x, weight, s, v, ctx.call, Wanted(*_needs(ctx, 3)))
+    return gradients(x, weight, s, v, ctx.call, Wanted(*_needs(ctx, x, weight, 3)))
 
 
 def _gradients_rule(ctx: Any, gx: Tensor | None, gweight: Tensor | None, gs: Tensor | None) -> list[Tensor | None]:
     """Differentiate gx·dT/dx + gweight·dT/dweight + gs·dT/ds, which is a sum of two scalars of T's own form."""
     x, weight, s, v = ctx.saved_tensors
     call: Call = ctx.call
-    need_x, need_weight, need_s, need_v = _needs(ctx, 4)
+    need_x, need_weight, need_s, need_v = _needs(ctx, x, weight, 4)
     dx = dweight = ds = dv = None
 
     # The first has s replaced: by gx * s on the terms one order up, and by gs on the terms themselves.
@@ -123,10 +127,10 @@ def _add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
     return b if a is None else a if b is None else a + b
 
 
-def _needs(ctx: Any, count: int) -> list[bool]:
+def _needs(ctx: Any, x: Tensor, weight: Tensor, count: int) -> list[bool]:
     """Which of the first `count` inputs the running backward pass needs a gradient for."""
     needs = list(ctx.needs_input_grad[:count])
-    if ctx.ask_engine:
+    if ctx.ask_engine and (torch.is_grad_enabled() or x.shape[0] * weight.numel() > _WORTH_ASKING):
         edges = iter(ctx.next_functions)  # one for each tensor, so none for s = None
         for index in range(count):
             if index != 2 or ctx.has_s:

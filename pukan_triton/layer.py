@@ -32,9 +32,6 @@ class PUKANLayer(nn.Module):
         backend: "auto", "triton", "native" or "reference".
     """
 
-    base_weight: nn.Parameter | None
-    bias: nn.Parameter | None
-
     def __init__(
         self,
         in_features: int,
@@ -71,10 +68,8 @@ class PUKANLayer(nn.Module):
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
         self.weight = parameter(out_features, in_features, num_centers)
-        self.register_parameter(
-            "base_weight", None if base_activation is None else parameter(out_features, in_features)
-        )
-        self.register_parameter("bias", parameter(out_features) if bias else None)
+        self.base_weight = None if base_activation is None else parameter(out_features, in_features)
+        self.bias = parameter(out_features) if bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

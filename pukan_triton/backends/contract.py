@@ -61,9 +61,9 @@ def output_shape(x: Tensor, weight: Tensor, s: Tensor | None, terms: Terms) -> t
 
 def empty_gradients(x: Tensor, weight: Tensor, s: Tensor | None, wanted: Wanted) -> Gradients:
     return (
-        x.new_empty(x.shape) if wanted.x else None,
-        weight.new_empty(weight.shape) if wanted.weight else None,
-        s.new_empty(s.shape) if wanted.s and s is not None else None,
+        torch.empty_like(x, memory_format=torch.contiguous_format) if wanted.x else None,
+        torch.empty_like(weight, memory_format=torch.contiguous_format) if wanted.weight else None,
+        torch.empty_like(s, memory_format=torch.contiguous_format) if wanted.s and s is not None else None,
     )
 
 

@@ -1,0 +1,198 @@
+"""What is raced: single layers, the paper's network, PDE steps and accelerated models."""
+
+import importlib.util
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pukan_triton import PUKAN, PUKANLayer, derivatives
+
+from .baselines import LAYOUTS, PlainLayer, forward_laplacian, plain_network
+from .measure import Contestant, Race, Role
+
+INFERENCE, TRAINING = "forward", "forward + backward"
+
+
+class Shape(NamedTuple):
+    rows: int
+    inputs: int
+    outputs: int
+    centres: int
+
+    def __str__(self) -> str:
+        return f"{self.rows}, {self.inputs}→{self.outputs}, G {self.centres}"
+
+
+SHAPES = {
+    "tiny": Shape(32, 16, 16, 8),
+    "paper": Shape(1000, 12, 12, 20),
+    "pde": Shape(8192, 32, 32, 20),
+    "fine": Shape(16384, 16, 16, 64),
+    "tall": Shape(16384, 64, 64, 20),
+    "digits": Shape(256, 784, 64, 8),
+    "graph": Shape(65536, 32, 32, 8),
+    "unet": Shape(8192, 128, 128, 8),
+    "language": Shape(2048, 768, 192, 8),
+}
+GPU_SHAPES = {
+    **SHAPES,
+    **{f"{name}×32": shape._replace(rows=32 * shape.rows) for name, shape in SHAPES.items()},
+    "wide": Shape(16384, 1024, 1024, 8),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    basis: str = "gaussian"
+    scale: float | None = None
+    base_branch: bool = False
+    backend: str = "auto"
+    compile: bool = True
+    tasks: tuple[str, ...] = (INFERENCE, TRAINING)
+
+    @property
+    def tolerance(self) -> float:
+        tf32 = self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return 3e-2 if self.dtype.itemsize == 2 else 5e-3 if tf32 else 1e-4
+
+    @property
+    def factory(self) -> dict[str, Any]:
+        return {"device": self.device, "dtype": self.dtype}
+
+
+def layer_races(name: str, shape: Shape, settings: Settings) -> Iterator[Race]:
+    rows, inputs, outputs, centres = shape
+    layer = PUKANLayer(
+        *shape[1:],
+        basis=settings.basis,
+        scale=settings.scale,
+        base_activation=nn.SiLU() if settings.base_branch else None,
+        init="fan_in",
+        backend=settings.backend,
+        **settings.factory,
+    )
+    # A tenth of x is outside (0, 1). None is on a centre, where some bases' derivatives jump.
+    cells = ((torch.rand(rows, inputs, device=settings.device) - 0.05) / 0.9 * (centres - 1) * 8).floor()
+    x = ((cells + 0.05 + 0.9 * torch.rand_like(cells)) / (8 * (centres - 1))).to(settings.dtype).requires_grad_()
+    v = torch.randn(rows, outputs, **settings.factory)
+
+    models: list[tuple[str, Role, Any]] = [(layer.backend_for(x), "ours", layer)]
+    for layout, axis in LAYOUTS.items():
+        models += _eager_and_compiled(layout, PlainLayer(layer, axis), settings)
+    models.append(("nn.Linear", "context", nn.Linear(inputs, outputs, **settings.factory)))
+    if importlib.util.find_spec("inkan") and settings.compile:
+        inkan = importlib.import_module("inkan").KANLayer(inputs, outputs, grid_size=max(centres - 3, 1))
+        models.append(("inkan", "context", inkan.to(**settings.factory)))
+
+    def in_our_layout(axis: int, results: Sequence[Tensor]) -> list[Tensor]:
+        y, dx, dweight, *rest = results
+        return [y, dx, dweight.view(layer.weight.transpose(-1, axis).shape).transpose(-1, axis), *rest]
+
+    features, weight = torch.randn(rows, inputs * centres, **settings.factory), layer.weight.detach().flatten(1)
+    for task in settings.tasks:
+        contestants = []
+        for label, role, model in models:
+            if task == INFERENCE:
+                contestant = Contestant(label, role, partial(_infer, model, x.detach()))
+            else:
+                contestant = Contestant(label, role, partial(_train, model, [x, *model.parameters()], v))
+                if role in ("eager", "compiled"):
+                    contestant.comparable = partial(in_our_layout, model.axis)
+            contestants.append(contestant)
+        products = [(features, weight.T)] + [(v, weight), (v.T, features)] * (task == TRAINING)
+        contestants.append(Contestant("dense GEMM", "context", partial(_multiply, products)))
+        yield Race("layers", f"{name}: {shape}", task, contestants, settings.tolerance)
+
+
+def network_races(settings: Settings) -> Iterator[Race]:
+    """A training step of the paper's network, without the optimiser."""
+    network = PUKAN([2, 12, 12, 1], backend=settings.backend, **settings.factory)
+    x, target = torch.rand(1000, 2, **settings.factory), torch.rand(1000, 1, **settings.factory)
+    models: list[tuple[str, Role, Any]] = [(network.layers[0].backend_for(x), "ours", network)]  # type: ignore[operator]
+    for layout, axis in LAYOUTS.items():
+        models += _eager_and_compiled(layout, plain_network(network.layers, axis), settings)
+
+    def step(model: nn.Module, parameters: list[nn.Parameter]) -> list[Tensor]:
+        return _loss_and_gradients(nn.functional.mse_loss(model(x), target), parameters)
+
+    contestants = [
+        Contestant(name, role, partial(step, m, list(m.parameters())), _sorted_values) for name, role, m in models
+    ]
+    yield Race("network", "1000, [2, 12, 12, 1], G 20", "training step", contestants, settings.tolerance)
+
+
+def pde_races(basis: str, points: int, settings: Settings) -> Iterator[Race]:
+    """A loss-and-gradient step on the residual of the Helmholtz equation."""
+    network = PUKAN([2, 12, 12, 1], basis=basis, backend=settings.backend, **settings.factory)
+    x, source = torch.rand(points, 2, **settings.factory), torch.randn(points, 1, **settings.factory)
+
+    def nested(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+        x = x.detach().requires_grad_()
+        u = model(x)
+        (slope,) = torch.autograd.grad(u.sum(), x, create_graph=True)
+        u_xx, u_yy = (torch.autograd.grad(slope[:, k].sum(), x, create_graph=True)[0][:, k] for k in range(2))
+        return u, (u_xx + u_yy).unsqueeze(1)
+
+    def swept(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+        result = derivatives(model, x)
+        return result.value, result.laplacian
+
+    def contestant(name: str, role: Role, method: Callable, model: nn.Module) -> Contestant:
+        def step() -> list[Tensor]:
+            u, laplacian = method(model, x)
+            return _loss_and_gradients((laplacian + 100 * u + source).square().mean(), parameters)
+
+        parameters = list(model.parameters())
+        return Contestant(name, role, step, _sorted_values)
+
+    contestants = [
+        contestant("derivatives", "ours", swept, network),
+        contestant("nested autograd", "ours", nested, network),
+    ]
+    for layout, axis in LAYOUTS.items():
+        plain = plain_network(network.layers, axis)
+        contestants.append(contestant(f"eager nested autograd {layout}", "eager", nested, plain))
+        if settings.compile:
+            compiled = torch.compile(forward_laplacian, dynamic=False, fullgraph=True)
+            contestants.append(contestant(f"compiled forward Laplacian {layout}", "compiled", compiled, plain))
+    # Autograd through the baseline's |s| loses digits beside a centre.
+    yield Race(
+        "pde", f"{points}, [2, 12, 12, 1], {basis}", "Helmholtz step", contestants, max(settings.tolerance, 1e-2)
+    )
+
+
+def _eager_and_compiled(label: str, model: nn.Module, settings: Settings) -> list[tuple[str, Role, nn.Module]]:
+    models: list[tuple[str, Role, Any]] = [(f"eager {label}", "eager", model)]
+    if settings.compile:
+        models.append((f"compiled {label}", "compiled", torch.compile(model, dynamic=False, fullgraph=True)))
+    return models
+
+
+def _infer(model: nn.Module, x: Tensor) -> list[Tensor]:
+    with torch.no_grad():
+        return [model(x)]
+
+
+def _train(model: nn.Module, leaves: list[Tensor], v: Tensor) -> list[Tensor]:
+    """Forward from leaves[0], and backward to all the leaves."""
+    y = model(leaves[0])
+    return [y, *torch.autograd.grad(y, leaves, v)]
+
+
+def _multiply(pairs: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
+    return [left @ right for left, right in pairs]
+
+
+def _loss_and_gradients(loss: Tensor, parameters: Sequence[nn.Parameter]) -> list[Tensor]:
+    return [loss, *torch.autograd.grad(loss, parameters)]
+
+
+def _sorted_values(results: Sequence[Tensor]) -> list[Tensor]:
+    """A form of the gradients that is the same in either layout."""
+    return [result.flatten().sort().values for result in results]

@@ -1,0 +1,179 @@
+// Matrix views, scratch buffers, copies and the dense product.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <new>
+
+#include "simd.h"
+
+namespace pukan {
+
+template <class T>
+struct Matrix {
+  T* data;
+  Index pitch;
+  T* operator[](Index row) const { return data + row * pitch; }
+  Matrix from(Index row, Index column) const { return {data + row * pitch + column, pitch}; }
+  operator Matrix<const T>() const { return {data, pitch}; }
+};
+
+// A caller's tensor, whose columns need not be adjacent.
+template <class T>
+struct Strided {
+  const T* data;
+  Index pitch, step;
+  Strided(const T* data, Index pitch, Index step = 1) : data(data), pitch(pitch), step(step) {}
+  Strided(Matrix<T> matrix) : Strided(matrix.data, matrix.pitch) {}
+  T at(Index row, Index column) const { return data[row * pitch + column * step]; }
+  Strided from(Index row, Index column) const { return {data + row * pitch + column * step, pitch, step}; }
+};
+
+// Uninitialised rows, each an odd number of cache lines long so that a column spreads over all cache sets.
+template <class T>
+class Buffer : public Matrix<T> {
+  static constexpr std::align_val_t kLine{64};
+
+ public:
+  Buffer(Index rows, Index columns) {
+    const Index lines = ceil_div(columns * sizeof(T), 64);
+    this->pitch = (lines < 4 ? lines : lines | 1) * 64 / sizeof(T);
+    this->data = rows ? static_cast<T*>(::operator new(rows* this->pitch * sizeof(T), kLine)) : nullptr;
+  }
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { ::operator delete(this->data, kLine); }
+};
+
+template <class T>
+void clear(Matrix<T> matrix, Index rows, Index columns) {
+  for (Index r = 0; r < rows; ++r) std::fill_n(matrix[r], columns, T(0));
+}
+
+// to = from, in rows that are padded with zeros to whole vectors.
+template <class T>
+void copy_padded(Strided<T> from, Matrix<T> to, Index rows, Index columns) {
+  const Index whole = from.step == 1 ? columns / kLanes<T> * kLanes<T> : 0;
+  for (Index r = 0; r < rows; ++r) {
+    for (Index c = 0; c < whole; c += kLanes<T>) store(to[r] + c, load(from.data + r * from.pitch + c));
+    if (whole == columns) continue;
+    store(to[r] + (columns - 1) / kLanes<T> * kLanes<T>, Vec<T>{});
+    for (Index c = whole; c < columns; ++c) to[r][c] = from.at(r, c);
+  }
+}
+
+// to[c][r] = from[r][c], or += if Add.
+template <bool Add = false, class T>
+void transpose(Strided<T> from, Matrix<T> to, Index rows, Index columns) {
+  constexpr int kBytes = 4 * sizeof(T);
+  using Four = Vec<T, kBytes>;
+  const Index whole_rows = from.step == 1 ? rows & ~3 : 0, whole_columns = columns & ~3;
+  for (Index band = 0; band < whole_rows; band += 16) {  // fills a cache line of `to` before moving on
+    for (Index c = 0; c < whole_columns; c += 4) {
+      for (Index r = band; r < std::min(band + 16, whole_rows); r += 4) {
+        Four block[4];
+        PUKAN_UNROLL for (int k = 0; k < 4; ++k) block[k] = load<T, kBytes>(from.data + (r + k) * from.pitch + c);
+        PUKAN_UNROLL for (int pass = 0; pass < 2; ++pass) {  // interleaving twice transposes
+          const Four p = block[0], q = block[1], u = block[2], w = block[3];
+          block[0] = Four{p[0], u[0], p[1], u[1]}, block[1] = Four{p[2], u[2], p[3], u[3]};
+          block[2] = Four{q[0], w[0], q[1], w[1]}, block[3] = Four{q[2], w[2], q[3], w[3]};
+        }
+        PUKAN_UNROLL for (int k = 0; k < 4; ++k) {
+          store<T, kBytes>(to[c + k] + r, Add ? block[k] + load<T, kBytes>(to[c + k] + r) : block[k]);
+        }
+      }
+    }
+  }
+  for (Index c = whole_rows < rows ? 0 : whole_columns; c < columns; ++c) {
+    for (Index r = c < whole_columns ? whole_rows : 0; r < rows; ++r) {
+      to[c][r] = Add ? to[c][r] + from.at(r, c) : from.at(r, c);
+    }
+  }
+}
+
+// Rows x Vectors of the product, held in registers.
+template <int Rows, int Vectors, class T>
+void multiply_block(Matrix<const T> a, Matrix<const T> b, Matrix<T> c, Index depth, bool add) {
+  Vec<T> sum[Rows][Vectors] = {};
+  for (Index k = 0; k < depth; ++k) {
+    Vec<T> right[Vectors];
+    PUKAN_UNROLL for (int v = 0; v < Vectors; ++v) right[v] = load(b[k] + v * kLanes<T>);
+    PUKAN_UNROLL for (int r = 0; r < Rows; ++r) {
+      PUKAN_UNROLL for (int v = 0; v < Vectors; ++v) sum[r][v] += a[r][k] * right[v];
+    }
+  }
+  PUKAN_UNROLL for (int r = 0; r < Rows; ++r) {
+    PUKAN_UNROLL for (int v = 0; v < Vectors; ++v) {
+      T* to = c[r] + v * kLanes<T>;
+      store(to, add ? sum[r][v] + load(to) : sum[r][v]);
+    }
+  }
+}
+
+// c = a b, or += if `add`. Rows of b and c are padded to whole vectors.
+template <class T>
+void multiply(Matrix<const T> a, Matrix<const T> b, Matrix<T> c, Index rows, Index columns, Index depth, bool add) {
+  constexpr int kWidest = kRegisters / 8;
+  constexpr Index kDeepest = 256;  // keeps the panel of b that all rows of a meet close to the core
+  for (Index k = 0; k < depth; k += kDeepest) {
+    for (Index column = 0; column < columns; column += kWidest * kLanes<T>) {
+      with_constant<1, kWidest>(ceil_div(columns - column, kLanes<T>), [&](auto vectors) {
+        constexpr int kVectors = vectors, kTallest = 2 * kVectors > kWidest ? 6 : 8;
+        Index row = 0;
+        const auto blocks_of = [&](auto height) {
+          for (; row + height <= rows; row += height) {
+            multiply_block<height, kVectors>(a.from(row, k), b.from(k, column), c.from(row, column),
+                                             std::min(kDeepest, depth - k), add || k > 0);
+          }
+        };
+        blocks_of(std::integral_constant<int, kTallest>());
+        blocks_of(std::integral_constant<int, 4>());
+        blocks_of(std::integral_constant<int, 2>());
+        blocks_of(std::integral_constant<int, 1>());
+      });
+    }
+  }
+}
+
+// The sum of a * b down one vector of columns.
+template <class T>
+PUKAN_INLINE Vec<T> column_dots(Matrix<const T> a, Matrix<const T> b, Index rows) {
+  Vec<T> even = {}, odd = {};
+  for (Index r = 0; r + 1 < rows; r += 2) even += load(a[r]) * load(b[r]), odd += load(a[r + 1]) * load(b[r + 1]);
+  return rows % 2 ? even + odd + load(a[rows - 1]) * load(b[rows - 1]) : even + odd;
+}
+
+// Rows x Columns dot products, with lanes along the depth.
+template <int Rows, int Columns, class T>
+void add_dots_block(Matrix<const T> a, Matrix<const T> b, Matrix<T> c, Index depth) {
+  Vec<T> sum[Rows][Columns] = {};
+  for (Index k = 0; k < depth; k += kLanes<T>) {
+    Vec<T> left[Rows];
+    PUKAN_UNROLL for (int r = 0; r < Rows; ++r) left[r] = load(a[r] + k);
+    PUKAN_UNROLL for (int j = 0; j < Columns; ++j) {
+      const Vec<T> right = load(b[j] + k);
+      PUKAN_UNROLL for (int r = 0; r < Rows; ++r) sum[r][j] += left[r] * right;
+    }
+  }
+  PUKAN_UNROLL for (int r = 0; r < Rows; ++r) {
+    PUKAN_UNROLL for (int j = 0; j < Columns; ++j) c[r][j] += sum_lanes<T>(sum[r][j]);
+  }
+}
+
+// c += a transpose(b), for a depth of whole vectors.
+template <class T>
+void add_dots(Matrix<const T> a, Matrix<const T> b, Matrix<T> c, Index rows, Index columns, Index depth) {
+  constexpr int kRows = kRegisters == 32 ? 4 : 3;
+  for (Index row = 0; row < rows; row += kRows) {
+    with_constant<1, kRows>(rows - row, [&](auto height) {
+      Index column = 0;
+      for (; column + 4 <= columns; column += 4) {
+        add_dots_block<height, 4>(a.from(row, 0), b.from(column, 0), c.from(row, column), depth);
+      }
+      for (; column < columns; ++column) {
+        add_dots_block<height, 1>(a.from(row, 0), b.from(column, 0), c.from(row, column), depth);
+      }
+    });
+  }
+}
+
+}  // namespace pukan

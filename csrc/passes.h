@@ -1,0 +1,54 @@
+// One thread's walk over its rows and inputs, for any route. Features live only in cache-sized tiles.
+#pragma once
+
+#include "tile.h"
+
+namespace pukan {
+
+template <class Route, class T>
+Tile<T> tile_for(const Plan& plan, const Tensors& tensors, Range rows, Range inputs) {
+  const TileSize size = Route::tile_size(plan);
+  return {plan, tensors, {round_up(std::min(size.rows, rows.size()), kLanes<T>), std::min(size.inputs, inputs.size())}};
+}
+
+// `packed` is the whole weight as `pack_weight` lays it out, for a route that needs it.
+template <class Route, class T>
+void forward_pass(const Plan& plan, const Tensors& tensors, Range rows, Range inputs, Matrix<const T> packed, T* y) {
+  Tile<T> tile = tile_for<Route, T>(plan, tensors, rows, inputs);
+  Route route(tile, packed);
+  rows.split(tile.most.rows, [&](Range tile_rows) {
+    tile.rows = tile_rows;
+    inputs.split(tile.most.inputs, [&](Range block) {
+      tile.inputs = block;
+      tile.load_inputs();
+      route.add_block(block.begin == inputs.begin);
+    });
+    for (Index channel = 0; channel < plan.channels; ++channel) {
+      route.store_channel(channel, Matrix<T>{y, plan.outputs}.from(channel * tensors.rows + tile_rows.begin, 0));
+    }
+  });
+}
+
+template <class Route, class T>
+void gradient_pass(const Plan& plan, const Tensors& tensors, Range rows, Range inputs, T* dweight) {
+  Tile<T> tile = tile_for<Route, T>(plan, tensors, rows, inputs);
+  Route route(tile);
+  // Summing the weight gradient by chunks bounds its rounding error, and keeps a chunk's x and v in cache.
+  rows.split(round_up(4096, tile.most.rows), [&](Range chunk) {
+    inputs.split(tile.most.inputs, [&](Range block) {
+      tile.inputs = block;
+      route.begin_block();
+      chunk.split(tile.most.rows, [&](Range tile_rows) {
+        tile.rows = tile_rows;
+        tile.load_inputs();
+        route.add_tile();
+        tile.store_input_grads();
+      });
+      if (!dweight) return;
+      const Matrix<T> to{dweight + block.begin * plan.centres, plan.inputs * plan.centres};
+      chunk.begin == rows.begin ? route.template store_dweight<false>(to) : route.template store_dweight<true>(to);
+    });
+  });
+}
+
+}  // namespace pukan

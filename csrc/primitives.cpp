@@ -1,0 +1,128 @@
+// Shares a call among threads. The shares depend only on the sizes and the thread count, and partial sums are added
+// in a fixed order, so equal calls give equal bits.
+#include <array>
+#include <atomic>
+
+#include "band.h"
+#include "dense.h"
+#include "edges.h"
+#include "passes.h"
+
+namespace pukan {
+namespace {
+
+template <class Body>
+void in_parallel(const Plan& plan, Index tasks, Body body) {
+  std::atomic<bool> failed{false};
+  auto guarded = [&](Index task) {
+    [[maybe_unused]] const FlushSubnormals flush;
+    try {
+      body(task);
+    } catch (const std::bad_alloc&) {
+      failed = true;
+    }
+  };
+  const auto run = [](Index begin, Index end, void* context) {
+    for (Index task = begin; task < end; ++task) (*static_cast<decltype(guarded)*>(context))(task);
+  };
+  if (tasks == 1) {
+    guarded(0);
+  } else if (plan.parallel_for(0, tasks, 1, run, &guarded) != 0) {
+    failed = true;
+  }
+  if (failed) throw std::bad_alloc();
+}
+
+// The index-th of `parts` near-equal pieces of 0..size, cut at multiples of `unit`.
+Range piece(Index size, Index parts, Index index, Index unit = 1) {
+  const Index units = ceil_div(size, unit);
+  return {units * index / parts * unit, std::min(size, units * (index + 1) / parts * unit)};
+}
+
+// A result that several tasks each compute a summand of. The first writes in place.
+template <class T>
+class PartialSums {
+ public:
+  PartialSums(void* result, Index size, Index parts)
+      : result_(static_cast<T*>(result)), size_(size), parts_(result ? parts : 1), others_(parts_ - 1, size) {}
+
+  T* part(Index index) const { return index == 0 || !result_ ? result_ : others_[index - 1]; }
+
+  void add_up(const Plan& plan, Index threads) const {
+    if (parts_ == 1) return;
+    const Index tasks = std::clamp<Index>(size_ * parts_ >> 16, 1, threads);
+    in_parallel(plan, tasks, [&](Index task) {
+      const Range range = piece(size_, tasks, task, 16);
+      for (Index index = 1; index < parts_; ++index) {
+        const T* other = part(index);
+        for (Index k = range.begin; k < range.end; ++k) result_[k] += other[k];
+      }
+    });
+  }
+
+ private:
+  T* const result_;
+  const Index size_, parts_;
+  Buffer<T> others_;
+};
+
+template <class T>
+void run(const Plan& plan, const Tensors& tensors) {
+  const Index B = tensors.rows, I = plan.inputs, O = plan.outputs, G = plan.centres;
+  const Index y_size = plan.channels * B * O, weight_size = O * I * G;
+
+  // A thread is worth waking for some microseconds of work. A feature costs about as much as 16 outputs.
+  const double work = double(round_up(B, kLanes<T>)) * I * plan.window * (plan.channels * O + 16) / kLanes<T>;
+  const Index threads = std::clamp<double>(work / (tensors.y ? 4e4 : 2e4), 1, tensors.threads);
+
+  // Sharing rows makes each thread read the whole weight and sum its own weight gradient; sharing inputs does the same
+  // to y or v. Take the cheaper first, but let no two threads share a cache line of x if rows can be had instead.
+  const bool rows_first = y_size > weight_size * (tensors.y ? 0.25 : 1) || (I < 16 * threads && B >= 64 * threads);
+  const Index row_units = ceil_div(B, kLanes<T>);
+  const Index input_parts = std::min(I, rows_first ? threads / std::min(threads, row_units) : threads);
+  const Index row_parts = std::min(row_units, threads / input_parts);
+  const auto share = [&](auto pass) {
+    in_parallel(plan, row_parts * input_parts, [&](Index task) {
+      const Index row_part = task / input_parts, input_part = task % input_parts;
+      pass(piece(B, row_parts, row_part, kLanes<T>), piece(I, input_parts, input_part), row_part, input_part);
+    });
+  };
+
+  if (tensors.y) {
+    const Buffer<T> packed(plan.route == kBand ? I * G : 0, O);
+    if (plan.route == kBand) {
+      const Index tasks = std::clamp<Index>(weight_size >> 15, 1, std::min(I, threads));
+      in_parallel(plan, tasks, [&](Index task) {
+        const Range inputs = piece(I, tasks, task);
+        pack_weight(plan, tensors, inputs, packed.from(inputs.begin * G, 0));
+      });
+    }
+    const PartialSums<T> y(tensors.y, y_size, input_parts);
+    share([&](Range rows, Range inputs, Index, Index input_part) {
+      constexpr std::array kPasses{forward_pass<DenseForward<T>, T>, forward_pass<EdgesForward<T>, T>,
+                                   forward_pass<BandForward<T>, T>};
+      kPasses[plan.route](plan, tensors, rows, inputs, packed, y.part(input_part));
+    });
+    y.add_up(plan, threads);
+  } else {
+    const PartialSums<T> dweight(tensors.dweight, weight_size, row_parts);
+    share([&](Range rows, Range inputs, Index row_part, Index) {
+      constexpr std::array kPasses{gradient_pass<DenseGradients<T>, T>, gradient_pass<EdgesGradients<T>, T>,
+                                   gradient_pass<BandGradients<T>, T>};
+      kPasses[plan.route](plan, tensors, rows, inputs, dweight.part(row_part));
+    });
+    dweight.add_up(plan, threads);
+  }
+}
+
+}  // namespace
+}  // namespace pukan
+
+int pukan_run_v1(const pukan::Plan* plan, const pukan::Tensors* tensors) {
+  try {
+    plan->is_double ? pukan::run<double>(*plan, *tensors) : pukan::run<float>(*plan, *tensors);
+    return 0;
+  } catch (const std::bad_alloc&) {
+    return 1;
+  }
+}

@@ -1,0 +1,145 @@
+// Vectors of the instruction set's own width, through the vector extensions of GCC and Clang.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <iterator>
+#include <limits>
+#include <type_traits>
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+#define PUKAN_INLINE inline __attribute__((always_inline))
+#define PUKAN_UNROLL _Pragma("GCC unroll 16")
+
+namespace pukan {
+
+using Index = std::int64_t;
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kVectorBytes = 16, kRegisters = 32;
+#else
+constexpr int kVectorBytes = 16, kRegisters = 16;
+#endif
+
+template <class T, int Bytes>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(Bytes)));
+};
+template <class T, int Bytes = kVectorBytes>
+using Vec = typename VectorOf<T, Bytes>::Type;
+template <class T>
+constexpr Index kLanes = kVectorBytes / sizeof(T);
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// Calls body with `value`, which lies in Low..High, as a compile-time constant.
+template <int Low, int High, class Body>
+PUKAN_INLINE void with_constant(Index value, Body&& body) {
+  if constexpr (Low < High) {
+    if (value > Low) return with_constant<Low + 1, High>(value, body);
+  }
+  body(std::integral_constant<int, Low>());
+}
+
+template <class T, int Bytes = kVectorBytes>
+PUKAN_INLINE Vec<T, Bytes> load(const T* from) {
+  typedef Vec<T, Bytes> Unaligned __attribute__((aligned(sizeof(T))));
+  return *reinterpret_cast<const Unaligned*>(from);
+}
+
+template <class T, int Bytes = kVectorBytes>
+PUKAN_INLINE void store(T* to, Vec<T, Bytes> value) {
+  typedef Vec<T, Bytes> Unaligned __attribute__((aligned(sizeof(T))));
+  *reinterpret_cast<Unaligned*>(to) = value;
+}
+
+template <class T>
+PUKAN_INLINE Vec<T> splat(T value) {
+  return value - Vec<T>{};
+}
+
+// These two keep NaN.
+template <class T>
+PUKAN_INLINE Vec<T> at_least(Vec<T> x, T low) {
+  return low > x ? splat(low) : x;
+}
+
+template <class T>
+PUKAN_INLINE Vec<T> clamp(Vec<T> x, T low, T high) {
+  x = at_least(x, low);
+  return high < x ? splat(high) : x;
+}
+
+template <class T, int Bytes = kVectorBytes>
+PUKAN_INLINE T sum_lanes(Vec<T, Bytes> x) {
+  if constexpr (Bytes == 2 * sizeof(T)) {
+    return x[0] + x[1];
+  } else {
+    Vec<T, Bytes / 2> halves[2];
+    std::memcpy(halves, &x, Bytes);
+    return sum_lanes<T, Bytes / 2>(halves[0] + halves[1]);
+  }
+}
+
+// Adding this rounds a value of at most a third its size to an integer, held in the low mantissa bits.
+template <class T>
+constexpr T kRounder = T(1.5) / std::numeric_limits<T>::epsilon();
+
+template <class T>
+PUKAN_INLINE Vec<T> nearest(Vec<T> x) {
+  return (x + kRounder<T>)-kRounder<T>;
+}
+
+template <class T>
+PUKAN_INLINE Vec<T> floor(Vec<T> x) {
+  const Vec<T> n = nearest<T>(x);
+  return n > x ? n - T(1) : n;
+}
+
+// Chebyshev fits of 2^f on [-1/2, 1/2] that are exact at 0, highest power first.
+// They add a relative error of 5e-9 and 9e-18 to the rounding.
+template <class T>
+constexpr T kExp2[] = {1.54531629e-4, 1.33908634e-3, 9.61808256e-3, 5.55035711e-2, 0.240226508, 0.693147188, 1};
+template <>
+constexpr double kExp2<double>[] = {4.4549605981865184e-10, 7.0725859492692237e-9, 1.0178062445845774e-7,
+                                    1.321544258792169e-6,   1.5252733829836118e-5, 1.540353044173605e-4,
+                                    1.3333558146416935e-3,  9.6181291076068885e-3, 5.5504108664821594e-2,
+                                    0.24022650695910098,    0.69314718055994531,   1};
+
+// z = 2^z, for z < 100; 0 where that is subnormal, and NaN for NaN. The N chains are interleaved to hide their latency.
+template <class T, int N>
+PUKAN_INLINE void exp2(Vec<T> (&z)[N]) {
+  using Bits = Vec<std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>>;
+  constexpr T bias = std::numeric_limits<T>::max_exponent - 1;
+  Vec<T> biased[N], f[N];
+  PUKAN_UNROLL for (int k = 0; k < N; ++k) z[k] = at_least(z[k], -bias);
+  PUKAN_UNROLL for (int k = 0; k < N; ++k) biased[k] = z[k] + (kRounder<T> + bias);
+  PUKAN_UNROLL for (int k = 0; k < N; ++k) f[k] = z[k] - (biased[k] - (kRounder<T> + bias)), z[k] = splat(kExp2<T>[0]);
+  constexpr int kTerms = std::size(kExp2<T>);
+  PUKAN_UNROLL for (int power = 1; power < kTerms; ++power) {
+    PUKAN_UNROLL for (int k = 0; k < N; ++k) z[k] = z[k] * f[k] + kExp2<T>[power];
+  }
+  PUKAN_UNROLL for (int k = 0; k < N; ++k) z[k] *= Vec<T>(Bits(biased[k]) << (std::numeric_limits<T>::digits - 1));
+}
+
+// Flushes subnormals to zero in this thread while it lives. The features' tails are full of them, and x86 takes a
+// microcode assist for each.
+class FlushSubnormals {
+#if defined(__x86_64__)
+ public:
+  FlushSubnormals() : saved_(_mm_getcsr()) { _mm_setcsr(saved_ | 0x8040); }
+  ~FlushSubnormals() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_;
+#endif
+};
+
+}  // namespace pukan

@@ -1,0 +1,161 @@
+"""A model's value, gradient and second derivatives in one forward sweep."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from . import functional, modes
+from .layer import PUKANLayer
+from .network import PUKAN
+
+Step = Callable[[Tensor], Tensor]
+
+_ELEMENTWISE_MODULES = (
+    *(nn.Tanh, nn.SiLU, nn.GELU, nn.Sigmoid, nn.Softplus, nn.Mish, nn.ELU, nn.CELU, nn.SELU),
+    *(nn.ReLU, nn.LeakyReLU, nn.Softsign, nn.Identity),
+)
+_ELEMENTWISE_FUNCTIONS = (torch.tanh, torch.sin, torch.sigmoid, torch.relu, F.tanh, F.silu, F.gelu, F.softplus, F.relu)
+
+
+class Derivatives(NamedTuple):
+    value: Tensor  # (N, O)
+    gradient: Tensor  # (N, O, d)
+    second: Tensor  # (N, O, d): d²u/dx_k², with no mixed terms
+    laplacian: Tensor  # (N, O): the sum of `second` over all d inputs
+
+
+class _Jet(NamedTuple):
+    value: Tensor  # (N, width)
+    first: Tensor  # (d, N, width)
+    second: Tensor | None  # (d, N, width), or None for zeros
+
+
+def derivatives(model: Step | Sequence[Step], x: Tensor) -> Derivatives:
+    """The model's output at the points x, (N, d), and its derivatives in x. All can be trained on.
+
+    A layer, a `PUKAN`, or a sequence of those, `nn.Linear`s and common elementwise activations is swept once, with one
+    kernel call for each layer. Any other model goes through autograd, and must treat its rows independently.
+    Autocast is off inside: second derivatives do not survive half precision.
+    """
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        raise TypeError(f"x must be a floating-point tensor; got {getattr(x, 'dtype', type(x).__name__)}")
+    if x.dim() != 2:
+        raise ValueError(f"x must have shape (points, inputs); got {tuple(x.shape)}")
+    steps = _steps(model)
+    lowered = functional.autocast_dtype(x.device) is not None
+    with torch.autocast(x.device.type, enabled=False) if lowered else contextlib.nullcontext():
+        if all(_can_sweep(step) for step in steps):
+            jet = _sweep(steps, x)
+        elif torch.compiler.is_compiling():  # compiled code has no double backward
+            jet = torch.compiler.disable(_by_autograd)(steps, x)
+        else:
+            jet = _by_autograd(steps, x)
+    second = torch.zeros_like(jet.first) if jet.second is None else jet.second
+    return Derivatives(jet.value, jet.first.permute(1, 2, 0), second.permute(1, 2, 0), second.sum(0))
+
+
+def _steps(model: Any) -> list[Step]:
+    if isinstance(model, list | tuple | nn.ModuleList) or _is_stock(model, nn.Sequential):
+        return [step for part in model for step in _steps(part)]
+    if not callable(model):
+        raise TypeError(f"model must be a module, a function or a sequence of them; got {type(model).__name__}")
+    return [model]
+
+
+def _is_stock(step: Any, kind: type[nn.Module]) -> bool:
+    """Whether calling `step` runs `kind`'s own forward and nothing else."""
+    return (
+        isinstance(step, kind)
+        and type(step).forward is kind.forward
+        and "forward" not in step.__dict__
+        and not modes.has_hooks(step)
+    )
+
+
+def _is_elementwise(step: Any) -> bool:
+    if isinstance(step, nn.Module):
+        return any(_is_stock(step, kind) for kind in _ELEMENTWISE_MODULES)
+    return step in _ELEMENTWISE_FUNCTIONS
+
+
+def _can_sweep(step: Any) -> bool:
+    if _is_stock(step, PUKAN):
+        return all(_can_sweep(layer) for layer in step.layers)
+    if _is_stock(step, PUKANLayer):
+        return step.base_activation is None or _is_elementwise(step.base_activation)
+    return _is_stock(step, nn.Linear) or _is_elementwise(step)
+
+
+def _sweep(steps: list[Step], x: Tensor) -> _Jet:
+    rows, d = x.shape
+    jet = _Jet(x, torch.eye(d, dtype=x.dtype, device=x.device).unsqueeze(1).expand(d, rows, d), None)
+    return functools.reduce(_through, steps, jet)
+
+
+def _through(jet: _Jet, step: Any) -> _Jet:
+    if isinstance(step, PUKAN):
+        step.check_first_batch(jet.value)
+        return functools.reduce(_through, step.layers, jet)
+    if isinstance(step, PUKANLayer):
+        return _through_layer(jet, step)
+    if isinstance(step, nn.Linear):
+        return _through_linear(jet, step.weight, step.bias)
+    return _through_elementwise(jet, step)
+
+
+def _through_layer(jet: _Jet, layer: PUKANLayer) -> _Jet:
+    """The chain rule as channels: psi, then psi' * first, then psi'' * first² + psi' * second."""
+    d = jet.first.shape[0]
+    factors = [torch.ones_like(jet.value).unsqueeze(0), jet.first, jet.first.square()]
+    terms = [(0, 0), *[(1 + k, 1) for k in range(d)], *[(1 + d + k, 2) for k in range(d)]]
+    if jet.second is not None:
+        factors.append(jet.second)
+        terms += [(1 + d + k, 1) for k in range(d)]
+    y = functional.apply_terms(jet.value, layer.weight, torch.cat(factors), layer.grid, tuple(terms), layer.backend)
+    value, first, second = y.split([1, d, d])
+    value = value.squeeze(0)
+    if layer.base_activation is not None and layer.base_weight is not None:
+        base = _through_linear(_through_elementwise(jet, layer.base_activation), layer.base_weight, None)
+        value, first, second = value + base.value, first + base.first, second + base.second
+    return _Jet(value if layer.bias is None else value + layer.bias, first, second)
+
+
+def _through_linear(jet: _Jet, weight: Tensor, bias: Tensor | None) -> _Jet:
+    second = None if jet.second is None else F.linear(jet.second, weight)
+    return _Jet(F.linear(jet.value, weight, bias), F.linear(jet.first, weight), second)
+
+
+def _through_elementwise(jet: _Jet, function: Step) -> _Jet:
+    def with_slope(x: Tensor) -> tuple[Tensor, Tensor]:
+        value, pull_back = torch.func.vjp(lambda x: function(x.clone()), x)[:2]  # the function may work in place
+        return pull_back(torch.ones_like(value))[0], value
+
+    slope, pull_back, value = torch.func.vjp(with_slope, jet.value, has_aux=True)  # type: ignore[misc]
+    second = pull_back(torch.ones_like(slope))[0] * jet.first.square()
+    return _Jet(value, slope * jet.first, second if jet.second is None else second + slope * jet.second)
+
+
+def _by_autograd(steps: list[Step], x: Tensor) -> _Jet:
+    def slopes(column: Tensor) -> Tensor:
+        if not column.requires_grad:
+            return torch.zeros_like(points)
+        return torch.autograd.grad(column.sum(), points, create_graph=True, materialize_grads=True)[0]
+
+    trainable = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.enable_grad():
+        points = x.clone().requires_grad_()
+        value = functools.reduce(lambda hidden, step: step(hidden), steps, points.clone())
+        if not isinstance(value, Tensor) or value.dim() not in (1, 2) or len(value) != len(x):
+            raise ValueError(f"the model must return ({len(x)}, outputs); got {getattr(value, 'shape', type(value))}")
+        value = value if value.dim() == 2 else value.unsqueeze(1)
+        by_output = [slopes(column) for column in value.unbind(1)]
+        first = torch.stack([gradient.T for gradient in by_output], dim=2)
+        second = torch.stack(
+            [torch.stack([slopes(gradient[:, k])[:, k] for k in range(x.shape[1])]) for gradient in by_output], dim=2
+        )
+    return _Jet(value, first, second) if trainable else _Jet(value.detach(), first.detach(), second.detach())

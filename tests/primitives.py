@@ -1,0 +1,49 @@
+"""Compare a back end's primitives with the reference's."""
+
+import torch
+
+from pukan_triton import backends
+from pukan_triton.backends import reference
+from pukan_triton.backends.contract import PLAIN, Wanted, channel_count, output_shape
+
+from .accuracy import assert_as_accurate
+
+SECOND_ORDER = ((0, 0), (1, 1), (2, 1), (2, 2))  # value, slope and curvature in one direction
+TERMS = [PLAIN, ((0, 1),), ((0, 2), (0, 1)), SECOND_ORDER]
+ALL = Wanted(True, True, True)
+
+
+def operands(grid, rows, inputs, outputs, terms, dtype, device="cpu"):
+    """x, weight, s and v. Some of x is outside the domain, and none where rounding could change its cell."""
+    lo, hi = torch.tensor(grid.domain, dtype=torch.float64).unbind(1)
+    last = grid.num_centers - 1
+    cell = (torch.rand(rows, inputs, dtype=torch.float64) * 1.4 - 0.2).mul(last).floor()
+    x = lo + (hi - lo) * (cell + 0.01 + 0.98 * torch.rand(rows, inputs)) / last
+    weight = torch.randn(outputs, inputs, grid.num_centers)
+    s = None if terms is PLAIN else torch.randn(len(terms), rows, inputs)
+    v = torch.randn(channel_count(terms), rows, outputs).view(output_shape(x, weight, s, terms))
+    return [None if tensor is None else tensor.to(device, dtype) for tensor in (x, weight, s, v)]
+
+
+def results(module, x, weight, s, v, grid, terms, wanted=ALL):
+    wanted = wanted._replace(s=wanted.s and s is not None)
+    gradients = module.gradients(x, weight, s, v, grid, terms, wanted) if any(wanted) else [None] * 3
+    return dict(zip(["y", "dx", "dweight", "ds"], [module.forward(x, weight, s, grid, terms), *gradients], strict=True))
+
+
+def assert_primitives_right(backend, tensors, grid, terms, wanted=ALL):
+    got = results(backends.load(backend), *tensors, grid, terms, wanted)
+    rounded = results(reference, *tensors, grid, terms, wanted)
+    exact = results(reference, *[None if t is None else t.double() for t in tensors], grid, terms, wanted)
+    for name, result in got.items():
+        if exact[name] is None:
+            assert result is None, f"{name} was not asked for"
+            continue
+        assert result.is_contiguous()
+        if result.dtype == torch.float64:
+            size = max(exact[name].abs().max().item(), 1.0)
+            torch.testing.assert_close(
+                result, exact[name], rtol=0, atol=1e-12 * size, msg=lambda m, n=name: f"{n}: {m}"
+            )
+        else:
+            assert_as_accurate(result, rounded[name], exact[name], name)
