@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from pukan_triton.backends import NAMES
+from pukan_triton.back_ends import NAMES
 from pukan_triton.bases import BASES
 
 from . import races, report

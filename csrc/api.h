@@ -1,4 +1,4 @@
-// The C interface, which pukan_triton/backends/native.py mirrors. backends/contract.py defines what it computes.
+// The C interface, which pukan_triton/back_ends/native.py mirrors. back_ends/contract.py defines what it computes.
 #pragma once
 
 #include "simd.h"

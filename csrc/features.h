@@ -1,4 +1,4 @@
-// The features psi and their derivatives, with lanes along rows. The formulas and names are backends/reference.py's.
+// The features psi and their derivatives, with lanes along rows. The formulas and names are back_ends/reference.py's.
 //
 // A profile is placed at a vector of positions t. For centre g, `exponent` gives the base-2 logarithm of its
 // exponential factor, and `at` turns that factor into phi and its derivatives in t.

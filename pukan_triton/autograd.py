@@ -1,6 +1,6 @@
 """The differentiable primitives: one set of derivative rules over any back end, in every PyTorch mode.
 
-See `backends.contract` for the scalar T whose partial derivatives these are.
+See `back_ends.contract` for the scalar T whose partial derivatives these are.
 """
 
 from typing import Any, NamedTuple
@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import backends, modes
-from .backends import reference
-from .backends.contract import (
+from . import back_ends, modes
+from .back_ends import reference
+from .back_ends.contract import (
     MAX_KERNEL_ORDER,
     PLAIN,
     Gradients,
@@ -71,14 +71,14 @@ def _mode(call: Call, for_x: bool, *tensors: Tensor | None) -> modes.Mode:
 def _run_forward(x: Tensor, weight: Tensor, s: Tensor | None, call: Call) -> Tensor:
     if not x.numel():
         return weight.new_empty(output_shape(x, weight, s, call.terms))
-    return backends.load(call.backend).forward(x, weight, s, call.grid, call.terms)
+    return back_ends.load(call.backend).forward(x, weight, s, call.grid, call.terms)
 
 
 def _run_gradients(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, call: Call, wanted: Wanted) -> Gradients:
     if not x.numel():
         dx, dweight, ds = empty_gradients(x, weight, s, wanted)
         return dx, None if dweight is None else dweight.zero_(), ds
-    return backends.load(call.backend).gradients(x, weight, s, v, call.grid, call.terms, wanted)
+    return back_ends.load(call.backend).gradients(x, weight, s, v, call.grid, call.terms, wanted)
 
 
 # The derivative rules.

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import autograd, backends, modes
-from .backends.contract import PLAIN, Terms
+from . import autograd, back_ends, modes
+from .back_ends.contract import PLAIN, Terms
 from .grid import Domain, Grid
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -28,8 +28,11 @@ def pukan(
     """y[..., o] = sum over i and g of weight[o, i, g] * psi_g(x[..., i]). See `PUKANLayer` for the keywords."""
     if not isinstance(weight, Tensor) or weight.dim() != 3:
         raise ValueError(f"weight must be a tensor of shape (out, in, centres); got {getattr(weight, 'shape', weight)}")
-    grid = Grid.create(weight.shape[1], weight.shape[2], basis, scale, domain, normalize, guard)
-    return apply(x, weight, Grid.from_key(grid.key), backends.checked_name(backend))
+    inputs, centres = modes.fixed(weight.shape[1]), modes.fixed(weight.shape[2])
+    grid = Grid.create(inputs, centres, basis, scale, domain, normalize, guard)
+    if not torch.compiler.is_compiling():
+        grid = Grid.from_key(grid.key)  # the one that holds earlier calls' plans
+    return apply(x, weight, grid, back_ends.checked_name(backend))
 
 
 def apply(x: Tensor, weight: Tensor, grid: Grid, backend: str) -> Tensor:
@@ -46,11 +49,11 @@ def apply_terms(x: Tensor, weight: Tensor, s: Tensor | None, grid: Grid, terms: 
     dtype = _product_dtype(x, weight, grid)
     if dtype != weight.dtype:
         weight = weight.to(dtype)
-    return autograd.forward(x, weight, s, autograd.Call(backends.choose(backend, x.device, dtype), grid, terms))
+    return autograd.forward(x, weight, s, autograd.Call(back_ends.choose(backend, x.device, dtype), grid, terms))
 
 
 def backend_for(x: Tensor, weight: Tensor, grid: Grid, backend: str) -> str:
-    name = backends.choose(backend, x.device, _product_dtype(x, weight, grid))
+    name = back_ends.choose(backend, x.device, _product_dtype(x, weight, grid))
     return "reference" if modes.current(x, weight) == "plain ops" else name
 
 

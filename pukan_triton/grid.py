@@ -63,7 +63,7 @@ class Grid:
             if scale is not None and scale != 1:
                 raise ValueError(f"scale is always 1 for the cubic basis; got {scale!r}")
             scale, normalize = 1.0, False
-        scale = 1.5 * BASES[basis].lowest_scale if scale is None else _number("scale", scale)
+        scale = _number("scale", 1.5 * BASES[basis].lowest_scale if scale is None else scale)
         if not MIN_SCALE <= scale <= MAX_SCALE:
             raise ValueError(f"scale must be from {MIN_SCALE} to {MAX_SCALE} grid spacings; got {scale}")
         guard = _number("guard", guard)
@@ -119,7 +119,7 @@ def _number(name: str, value: Any) -> float:
     if isinstance(value, Tensor) and value.requires_grad:
         raise ValueError(f"{name} is fixed and cannot be trained; pass a number")
     try:
-        return float(value)
+        return modes.fixed(float(value))
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be a number; got {value!r}") from None
 
@@ -132,7 +132,7 @@ def _pairs(domain: Domain | None, in_features: int) -> Pairs:
     try:
         if getattr(rows[0], "ndim", isinstance(rows[0], Sequence)) == 0:
             rows = [rows]
-        pairs = tuple((float(lo), float(hi)) for lo, hi in rows)
+        pairs = tuple((modes.fixed(float(lo)), modes.fixed(float(hi))) for lo, hi in rows)
     except (TypeError, ValueError, LookupError):
         raise ValueError(f"{expected}; got {domain!r}") from None
     if len(pairs) not in (1, in_features):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import backends, checkpoint, functional
+from . import back_ends, checkpoint, functional
 from .domain import fitted_domain
 from .grid import Domain, Grid, checked_count
 
@@ -54,7 +54,7 @@ class PUKANLayer(nn.Module):
         self.in_features = checked_count("in_features", in_features, 1, functional.MAX_FEATURES)
         self.out_features = checked_count("out_features", out_features, 1, functional.MAX_FEATURES)
         self.grid = Grid.create(in_features, num_centers, basis, scale, domain, normalize, guard)
-        self.backend = backends.checked_name(backend)
+        self.backend = back_ends.checked_name(backend)
         if init not in INITS:
             raise ValueError(f"init must be one of {', '.join(INITS)}; got {init!r}")
         if dtype is not None and dtype not in functional.DTYPES:

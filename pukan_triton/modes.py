@@ -1,7 +1,7 @@
 """Which of PyTorch's modes a call runs under. Every private torch flag that the package reads is here."""
 
 from collections.abc import Callable
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 
 Mode = Literal["eager", "traced", "plain ops"]
 Function = TypeVar("Function", bound=Callable)
+Number = TypeVar("Number", int, float)
 
 _ORDINARY = (Tensor, nn.Parameter)
 
@@ -53,6 +54,15 @@ def constant_when_compiled(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def fixed(number: Number) -> Number:
+    """Under torch.compile, turn a symbolic number into a constant that the compiled code is guarded on."""
+    if not torch.compiler.is_compiling():
+        return number
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # slow to import
+
+    return cast(Number, guard_scalar(number))
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -1,6 +1,10 @@
 """Tolerances set by the reference's own rounding error."""
 
+import copy
+
 import torch
+
+from pukan_triton import PUKANLayer
 
 
 def assert_as_accurate(result, rounded, exact, what="result"):
@@ -12,3 +16,34 @@ def assert_as_accurate(result, rounded, exact, what="result"):
     for name, norm in (("maximum", lambda e: e.abs().max()), ("RMS", lambda e: e.square().mean().sqrt())):
         error, allowed = norm(result - exact), 4 * max(norm(rounded - exact), 2 * eps * norm(exact))
         assert error <= allowed, f"{what}: {name} error {error:.3g} exceeds {allowed:.3g}"
+
+
+def reference_twin(model):
+    twin = copy.deepcopy(model)
+    twin.zero_grad()
+    for module in twin.modules():
+        if isinstance(module, PUKANLayer):
+            module.backend = "reference"
+    return twin
+
+
+def exact_twin(model):
+    return reference_twin(model).double()
+
+
+def assert_right(compute, model, *tensors):
+    """The tensors that `compute(model, *tensors)` returns are as accurate as on the reference."""
+    results, rounded = compute(model, *tensors), compute(reference_twin(model), *tensors)
+    exact = compute(exact_twin(model), *[tensor.double() for tensor in tensors])
+    for index, triple in enumerate(zip(results, rounded, exact, strict=True)):
+        assert_as_accurate(*triple, f"result {index}")
+
+
+def value_and_gradients(model, x, v):
+    x = x.detach().requires_grad_()
+    y = model(x)
+    return [y, *torch.autograd.grad(y, [x, *model.parameters()], v)]
+
+
+def assert_layer_right(layer, x):
+    assert_right(value_and_gradients, layer, x, torch.randn(*x.shape[:-1], layer.out_features).to(x))

@@ -7,7 +7,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when a kernel is defined
 
-from pukan_triton import backends  # noqa: E402
+from pukan_triton import back_ends  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +39,7 @@ def device(backend):
 def kernel_calls(backend, monkeypatch):
     """The arguments of each call that reaches the back end, by primitive."""
     calls = collections.defaultdict(list)
-    module = backends.load(backend)
+    module = back_ends.load(backend)
     for name in ("forward", "gradients"):
 
         def recorded(*args, name=name, primitive=getattr(module, name)):

@@ -2,9 +2,9 @@
 
 import torch
 
-from pukan_triton import backends
-from pukan_triton.backends import reference
-from pukan_triton.backends.contract import PLAIN, Wanted, channel_count, output_shape
+from pukan_triton import back_ends
+from pukan_triton.back_ends import reference
+from pukan_triton.back_ends.contract import PLAIN, Wanted, channel_count, output_shape
 
 from .accuracy import assert_as_accurate
 
@@ -32,7 +32,7 @@ def results(module, x, weight, s, v, grid, terms, wanted=ALL):
 
 
 def assert_primitives_right(backend, tensors, grid, terms, wanted=ALL):
-    got = results(backends.load(backend), *tensors, grid, terms, wanted)
+    got = results(back_ends.load(backend), *tensors, grid, terms, wanted)
     rounded = results(reference, *tensors, grid, terms, wanted)
     exact = results(reference, *[None if t is None else t.double() for t in tensors], grid, terms, wanted)
     for name, result in got.items():

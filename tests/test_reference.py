@@ -4,7 +4,7 @@ import mpmath as mp
 import pytest
 import torch
 
-from pukan_triton.backends import reference
+from pukan_triton.back_ends import reference
 from pukan_triton.grid import Grid
 
 

@@ -1,4 +1,7 @@
-"""The back ends, and which one serves a call."""
+"""The back ends, and which one serves a call.
+
+The underscore in this package's name matters: torch.compile refuses to trace any path with "triton/backends" in it.
+"""
 
 import functools
 import importlib

@@ -20,16 +20,21 @@ def features(x: Tensor, grid: Grid, order: int = 0) -> list[Tensor]:
     dtype, last = feature_dtype(x.dtype), grid.num_centers - 1
     lo, width = grid.bounds(x.shape[-1], dtype, x.device).unsqueeze(-1)
     reach = grid.reach(dtype)
-    t = ((x.to(dtype).unsqueeze(-1) - lo) / width * last).clamp(-reach, last + reach)
+    t = (x.to(dtype).unsqueeze(-1) - lo) / width * last
+    t = t.masked_fill(t < -reach, -reach).masked_fill(t > last + reach, last + reach)  # `clamp` hides NaN's gradient
     g = torch.arange(grid.num_centers, dtype=dtype, device=x.device)
     anchor = t.detach().round().clamp(0, last) if grid.shifted else t
     psi = _PROFILES[BASES[grid.basis].family](t, g, anchor, grid, order)
     if grid.normalize:  # Leibniz's rule on phi = psi * total
+        guard: Tensor | float = 0.0
+        if grid.guard:  # bring the denominator to 1, or autograd's higher derivatives overflow in powers of 1/guard
+            unit = 1 / (psi[0].detach().sum(-1, keepdim=True) + grid.guard)
+            psi, guard = [phi * unit for phi in psi], grid.guard * unit
         total = [phi.sum(-1, keepdim=True) for phi in psi]
         for n in range(order + 1):
             for k in range(n):
                 psi[n] = psi[n] - math.comb(n, k) * psi[k] * total[n - k]
-            psi[n] = psi[n] / (total[0] + grid.guard)
+            psi[n] = psi[n] / (total[0] + guard)
     return [psi[n] * (last / width) ** n if n else psi[0] for n in range(order + 1)]
 
 
@@ -84,7 +89,8 @@ def _side(cell: Tensor, g: Tensor) -> Tensor:
 
 def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: Grid, terms: Terms) -> Tensor:
     phi = _channels(features(x, grid, highest_order(terms)), s, terms)
-    return torch.nn.functional.linear(phi.flatten(-2).to(weight.dtype), weight.flatten(1))
+    size = weight.shape[1] * weight.shape[2]  # `is_grads_batched` cannot flatten, and no rows leave -1 ambiguous
+    return torch.nn.functional.linear(phi.reshape(*phi.shape[:-2], size).to(weight.dtype), weight.reshape(-1, size))
 
 
 def gradients(
