@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from matplotlib.figure import Figure
 
+from pukan_triton.table import table
+
 Record = dict[str, Any]
 
 
@@ -70,9 +72,7 @@ def _table(title: str, group: list[Line]) -> str:
         memory = " / ".join(f"{r['peak_mib']:.1f}" if r else "-" for r in line[:3] if not isinstance(r, tuple))
         ratios = [f"{ms / line.ours['ms']:.2f}×" if ms else "-" for ms in others]
         rows.append([line.ours["case"], line.ours["contestant"], f"{line.ours['ms']:.4g}", *ratios, memory])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    text = "".join("| " + " | ".join(map(str.ljust, row, widths)) + " |\n" for row in rows)
+    text = table(rows) + "\n"
     if len(group) > 1 and group[0].ours["suite"] == "layers":
         mean = statistics.geometric_mean(line.speedup for line in group)
         text += f"\nGeometric mean over the faster baseline: {mean:.2f}×\n"

@@ -1,13 +1,14 @@
 """The layer as a function of its tensors: argument checks, autocast and leading dimensions."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from . import autograd, back_ends, modes
-from .back_ends.contract import PLAIN, Terms
+from .back_ends.contract import PLAIN, Terms, feature_dtype
 from .grid import Domain, Grid
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -52,6 +53,15 @@ def apply_terms(x: Tensor, weight: Tensor, s: Tensor | None, grid: Grid, terms: 
     return autograd.forward(x, weight, s, autograd.Call(back_ends.choose(backend, x.device, dtype), grid, terms))
 
 
+def features(x: Tensor, weight: Tensor, grid: Grid, backend: str) -> Tensor:
+    """psi at x, (*, I, G), as a layer with one input and an identity for its weight."""
+    dtype = _product_dtype(x, weight, grid)
+    lo, width = grid.bounds(x.shape[-1], feature_dtype(x.dtype), x.device)
+    identity = torch.eye(grid.num_centers, dtype=dtype, device=x.device).unsqueeze(1)
+    call = autograd.Call(back_ends.choose(backend, x.device, dtype), replace(grid, domain=((0.0, 1.0),)), PLAIN)
+    return autograd.forward(((x - lo) / width).reshape(-1, 1), identity, None, call).view(*x.shape, grid.num_centers)
+
+
 def backend_for(x: Tensor, weight: Tensor, grid: Grid, backend: str) -> str:
     name = back_ends.choose(backend, x.device, _product_dtype(x, weight, grid))
     return "reference" if modes.current(x, weight) == "plain ops" else name
@@ -62,7 +72,7 @@ def add_base(
 ) -> Tensor:
     """y + activation(x) @ weight.T + bias, in y's dtype."""
     if activation is not None and weight is not None:
-        return y + F.linear(activation(x.clone() if getattr(activation, "inplace", False) else x), weight, bias)
+        return F.linear(activation(x.clone() if getattr(activation, "inplace", False) else x), weight, bias) + y
     return y if bias is None else y + bias.to(y.dtype)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from . import back_ends, checkpoint, functional
 from .domain import fitted_domain
 from .grid import Domain, Grid, checked_count
+from .refining import refined
 
 INITS = ("paper", "fan_in")
 
@@ -91,11 +92,50 @@ class PUKANLayer(nn.Module):
 
     def fit_domain(self, x: Tensor) -> "PUKANLayer":
         """Set each input's domain to its range in x. Call it before training, and on every rank of a process group."""
-        domain = fitted_domain(x, self.in_features)
+        domain = fitted_domain(self.basis_input(x), self.in_features)
         self.grid = Grid.create(
             self.in_features, self.num_centers, self.basis, self.scale, domain, self.normalize, self.guard
         )
         return self
+
+    def basis_input(self, x: Tensor) -> Tensor:
+        """What the basis receives for the input x. A converted layer may put a LayerNorm here."""
+        return x
+
+    def features(self, x: Tensor) -> Tensor:
+        """psi at x, (*, I, G): the layer is linear in these."""
+        return functional.features(self.basis_input(x), self.weight, self.grid, self.backend)
+
+    def kernel(self, x: Tensor, z: Tensor) -> Tensor:
+        """K[n, m] = sum_i psi(x[n, i]) · psi(z[m, i]), for x (N, I) and z (M, I)."""
+        as_weight = self.features(z).reshape(-1, self.in_features, self.num_centers)
+        return functional.apply(self.basis_input(x), as_weight, self.grid, self.backend)
+
+    def edges(self, t: Tensor) -> Tensor:
+        """Every edge's curve, base branch included, (len(t), O, I). t is one list of points, or (T, I) for one each."""
+        t = torch.as_tensor(t).to(self.weight)
+        t = t.unsqueeze(1).expand(-1, self.in_features) if t.dim() == 1 else t
+        if t.dim() != 2:
+            raise ValueError(f"t must have shape (points,) or (points, {self.in_features}); got {tuple(t.shape)}")
+        curves = torch.einsum("tig,oig->toi", functional.features(t, self.weight, self.grid, self.backend), self.weight)
+        if self.base_activation is None or self.base_weight is None:
+            return curves
+        return curves + self.base_activation(t.clone()).unsqueeze(1) * self.base_weight
+
+    def regularization_loss(self, regularize_activation: float = 1.0, regularize_entropy: float = 1.0) -> Tensor:
+        """The sum of the edges' magnitudes (mean |weight|) plus their entropy. It favours few strong edges."""
+        magnitudes = self.weight.abs().mean(-1, dtype=torch.promote_types(self.weight.dtype, torch.float32))
+        total = magnitudes.sum()
+        shares = magnitudes / total.clamp(min=1e-18)
+        return regularize_activation * total - regularize_entropy * (shares * shares.clamp(min=1e-18).log()).sum()
+
+    def refine(self, num_centers: int, x: Tensor | None = None) -> "PUKANLayer":
+        """A copy on a finer grid, with the same function to 1e-3 on the domain, or on x if given. Raises if it cannot."""
+        return refined([self], num_centers, x)[0]
+
+    def replace_grid(self, grid: Grid, weight: Tensor) -> None:
+        """Take a new grid and the weight that goes with it. The `Parameter` object stays the same."""
+        self.grid, self.weight.grad, self.weight.data = grid, None, weight
 
     @property
     def num_centers(self) -> int:

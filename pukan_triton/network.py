@@ -11,6 +11,7 @@ from . import functional, modes
 from .domain import check_unit_domain
 from .grid import Domain
 from .layer import PUKANLayer
+from .refining import refined
 
 
 class PUKAN(nn.Module):
@@ -49,11 +50,11 @@ class PUKAN(nn.Module):
             for k in range(depth)
         )
         # Fitting a domain or loading a checkpoint replaces the grid, and so ends the check.
-        self._unchecked_grid = self._first.grid if domain is None else None
+        self._unchecked_grid = self._layers[0].grid if domain is None else None
 
     @property
-    def _first(self) -> PUKANLayer:
-        return cast(PUKANLayer, self.layers[0])
+    def _layers(self) -> list[PUKANLayer]:
+        return cast(list[PUKANLayer], list(self.layers))
 
     def forward(self, x: Tensor) -> Tensor:
         self.check_first_batch(x)
@@ -65,7 +66,7 @@ class PUKAN(nn.Module):
             # A hidden value is the next layer's position on its grid: bfloat16 is off by a tenth of a spacing.
             with torch.autocast(x.device.type, enabled=False):
                 if x.dtype in (torch.bfloat16, torch.float16):
-                    x = x.to(self._first.weight.dtype)
+                    x = x.to(self._layers[0].weight.dtype)
                 for layer in hidden:
                     x = layer(x)
         return last(x)
@@ -74,15 +75,26 @@ class PUKAN(nn.Module):
         """With the default domain, raise or warn once if a training batch misses it."""
         if self._unchecked_grid is None and isinstance(x, Tensor):
             return
-        functional.check_input(x, self._first.in_features)
+        functional.check_input(x, self._layers[0].in_features)
         if modes.current(x) != "eager" or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
             return
         if self.training and torch.is_grad_enabled() and x.is_floating_point() and x.numel() and not x.is_meta:
-            if self._first.grid is self._unchecked_grid:
+            if self._layers[0].grid is self._unchecked_grid:
                 check_unit_domain(x)
             self._unchecked_grid = None
 
     def fit_domain(self, x: Tensor) -> "PUKAN":
         """Fit the first layer's domain to x. See `PUKANLayer.fit_domain`."""
-        self._first.fit_domain(x)
+        self._layers[0].fit_domain(x)
         return self
+
+    def regularization_loss(self, regularize_activation: float = 1.0, regularize_entropy: float = 1.0) -> Tensor:
+        """The sum of the layers'."""
+        return torch.stack(
+            [layer.regularization_loss(regularize_activation, regularize_entropy) for layer in self._layers]
+        ).sum()
+
+    def refine(self, num_centers: int, x: Tensor | None = None) -> "PUKAN":
+        """A copy on finer grids, with the same output to 1e-3 on the domain, or on x if given. Raises if it cannot."""
+        finer = refined(self._layers, num_centers, x)
+        return copy.deepcopy(self, {id(old): new for old, new in zip(self.layers, finer, strict=True)})

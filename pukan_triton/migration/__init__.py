@@ -1,0 +1,1 @@
+"""Bringing models built on other KAN libraries over: `accelerate` keeps their function, `convert` changes the method."""

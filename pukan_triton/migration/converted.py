@@ -1,0 +1,66 @@
+"""The layers that `convert` puts into a model."""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import checkpoint, functional
+from ..layer import PUKANLayer
+
+
+class ConvertedLayer(PUKANLayer):
+    """A `PUKANLayer` that takes a checkpoint's number of centres, since each conversion chooses its own."""
+
+    def _check_saved_grid(self, state_dict: dict[str, Any], prefix: str) -> None:
+        state, weight = state_dict.get(prefix + "_extra_state"), state_dict.get(prefix + "weight")
+        if state is not None and weight is not None:
+            saved = checkpoint.decode(state, self.in_features)
+            if weight.shape == (self.out_features, self.in_features, saved.num_centers) != self.weight.shape:
+                self.replace_grid(saved, self.weight.new_zeros(weight.shape))
+        super()._check_saved_grid(state_dict, prefix)
+
+
+class AdaptedLayer(ConvertedLayer):
+    """A converted layer that keeps its original's LayerNorm and way of being called."""
+
+    layernorm: nn.Module | None
+    flattens: bool
+    returns_tuple: bool
+
+    def forward(self, x: Tensor, use_layernorm: bool = True) -> Any:
+        y = functional.apply(self.basis_input(x) if use_layernorm else x, self.weight, self.grid, self.backend)
+        y = functional.add_base(y, x, self.base_activation, self.base_weight, self.bias)
+        y = y.reshape(-1, self.out_features) if self.flattens else y
+        return (y, None, None, None) if self.returns_tuple else y  # pykan's other three are (rows, O, I) each
+
+    def basis_input(self, x: Tensor) -> Tensor:
+        return x if self.layernorm is None else self.layernorm(x)
+
+
+class Columns(nn.Module):
+    """The inputs that a pruned pykan model still reads."""
+
+    columns: Tensor
+
+    def __init__(self, columns: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("columns", columns.to(torch.int64, copy=True))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[..., self.columns]
+
+
+def refuse_old_checkpoints(module: nn.Module, old_keys: Collection[str]) -> None:
+    """Raise before anything is loaded: under strict=False, the parts that did not change would load alone."""
+    module.register_load_state_dict_pre_hook(functools.partial(_refuse, frozenset(old_keys) - set(module.state_dict())))
+
+
+def _refuse(retired: frozenset[str], module: nn.Module, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    if found := sorted(prefix + key for key in retired if prefix + key in state_dict):
+        raise RuntimeError(
+            f"this checkpoint holds the original KAN layers ({found[0]!r}), and the model is converted: "
+            "load it into the original model, then convert that"
+        )

@@ -1,0 +1,216 @@
+"""Replace other libraries' layers with partition-of-unity layers, in a copy of the model."""
+
+import contextlib
+import copy
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import fitting, modes
+from ..analysis import evaluating
+from ..grid import MAX_CENTERS, checked_count
+from . import examples, probe, pykan_model
+from .converted import AdaptedLayer, ConvertedLayer, refuse_old_checkpoints
+from .readings import EfficientKANLayer, PaperLayer, Reading, Unsupported, reader_for
+from .report import Entry, Report
+from .search import Job, search
+
+
+def convert(
+    model: nn.Module,
+    example_inputs: examples.Examples | None = None,
+    *,
+    fresh: bool = False,
+    tolerance: float = 1e-3,
+    num_centers: int | None = None,
+) -> tuple[nn.Module, Report]:
+    """A copy of the model with partition-of-unity layers for its PU-GKAN, FastKAN, efficient-kan and pykan ones.
+
+    Args:
+        example_inputs: keep the learned function, by fitting on these. A tensor, a tuple of arguments with equal
+            rows, or a list of whole batches. A fifth is held out.
+        fresh: start the new layers from a new initialisation instead.
+        tolerance: the relative RMS error allowed in the model's output on the held-out examples.
+        num_centers: None is the fewest that meet the tolerance, or with `fresh` the original's number.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"convert takes a torch.nn.Module; got {type(model).__name__}")
+    if fresh == (example_inputs is not None):
+        raise ValueError("pass either example_inputs, to keep the learned function, or fresh=True, to drop it")
+    if not tolerance > 0:
+        raise ValueError(f"tolerance must be positive; got {tolerance}")
+    if num_centers is not None:
+        checked_count("num_centers", num_centers, 2, MAX_CENTERS)
+    fit, held_out = ([], []) if example_inputs is None else examples.split(example_inputs)
+
+    original, report = _copy(model), Report()  # running a model can change it, so the caller's never runs
+    jobs = _jobs(original, fresh, num_centers, report)
+    replacements: dict[nn.Module, nn.Module] = {job.reading.layer: job.new for job in jobs}
+    for module in original.modules():
+        if pykan_model.is_pykan_model(module):
+            own_jobs = [
+                job
+                for layer in module.get_submodule("act_fun").children()
+                for job in jobs
+                if job.reading.layer is layer
+            ]
+            width = fit[0][0].shape[-1] if fit and module is original else None
+            replacements[module] = pykan_model.plain_network(module, own_jobs, width, fresh)
+    converted = _copy(original, replacements)
+
+    errors: dict[str, float] = {}
+    if not fresh:
+        with evaluating(original), evaluating(converted):
+            errors = _keep_function(original, converted, jobs, fit, held_out, tolerance, num_centers, report)
+    for job in jobs:
+        note = (
+            f"{job.new.basis}, {job.coefficients.shape[2]} → {job.new.num_centers} centres, scale {job.new.scale:.3g}"
+        )
+        note += ", newly initialised" if fresh else ", not reached by the examples" * (job.samples is None)
+        report.entries.append(Entry(job.name, job.reading.kind, True, note, errors.get(job.name)))
+    for old, new in {**replacements, original: converted}.items():
+        refuse_old_checkpoints(new, old.state_dict())
+    report.left_behind = sorted({name for old, new in replacements.items() for name in _methods(old) - _methods(new)})
+    report.parameter_growth = _size(converted) / _size(original)
+    return converted, report
+
+
+def _copy(model: nn.Module, replacements: dict[nn.Module, nn.Module] | None = None) -> Any:
+    """A deep copy, with the replacements wherever their originals are referred to."""
+    memo: dict[int, Any] = {id(old): new for old, new in (replacements or {}).items()}
+    for module in model.modules():  # pykan caches activations that are part of a graph, which deepcopy refuses
+        for value in vars(module).values():
+            for item in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(item, Tensor) and not item.is_leaf:
+                    memo[id(item)] = item.detach().clone()
+    return copy.deepcopy(model, memo)
+
+
+def _jobs(model: nn.Module, fresh: bool, num_centers: int | None, report: Report) -> list[Job]:
+    jobs, in_pykan_model = [], set()
+    for name, module in model.named_modules():
+        if pykan_model.is_pykan_model(module):
+            pykan_model.check_is_sum_network(module)
+            in_pykan_model |= set(module.modules())
+        if (reader := reader_for(module)) is None:
+            continue
+        try:
+            if modes.has_hooks(module):
+                raise Unsupported("it has a hook")
+            forward = getattr(type(module), "_original_class", type(module)).forward
+            reading = reader(module, probe.verify(module, reader, forward, on_grid=False).variant)
+        except Unsupported as reason:
+            if module in in_pykan_model:
+                raise ValueError(f"cannot convert the pykan layer {name}: {reason}") from None
+            report.entries.append(Entry(name, reader.kind, False, str(reason)))
+            continue
+        new = _new_layer(reading, fresh, num_centers, module in in_pykan_model)
+        jobs.append(Job(name, reading, new, reading.coefficients().detach()))
+    if not jobs:
+        raise ValueError(f"convert found no layer to convert.\n{report}")
+    return jobs
+
+
+def _new_layer(reading: Reading, fresh: bool, num_centers: int | None, in_pykan_model: bool) -> ConvertedLayer:
+    with torch.enable_grad():  # to see which are frozen
+        coefficients, base = reading.coefficients(), reading.base()
+    if not fresh and not coefficients.isfinite().all():
+        raise ValueError("cannot keep a function whose weights hold NaN or infinity")
+    outputs, inputs, count = coefficients.shape
+    paper = isinstance(reading, PaperLayer)
+    adapted = not (in_pykan_model or isinstance(reading, EfficientKANLayer))
+    new = (AdaptedLayer if adapted else ConvertedLayer)(
+        inputs,
+        outputs,
+        num_centers or max(count, 2),
+        basis=reading.grid().basis if paper else "gaussian",
+        domain=torch.stack(reading.usual_range(), 1),
+        base_activation=None if base is None else base.activation,
+        bias=in_pykan_model or (base is not None and base.bias is not None),
+        init="paper" if paper else "fan_in",
+        device=coefficients.device,
+        dtype=coefficients.dtype,
+    )
+    if isinstance(new, AdaptedLayer):
+        new.layernorm, new.flattens, new.returns_tuple = reading.norm(), reading.flattens, reading.returns_tuple
+    new.training = reading.layer.training
+    new.weight.requires_grad_(coefficients.requires_grad)
+    for parameter, old in zip((new.base_weight, new.bias), base[1:] if base else (), strict=False):
+        if parameter is not None and old is not None:
+            parameter.requires_grad_(old.requires_grad)
+            if not fresh:
+                parameter.data.copy_(old)
+    return new
+
+
+def _keep_function(
+    original: nn.Module,
+    converted: nn.Module,
+    jobs: list[Job],
+    fit: list[examples.Batch],
+    held_out: list[examples.Batch],
+    tolerance: float,
+    num_centers: int | None,
+    report: Report,
+) -> dict[str, float]:
+    """Fit the jobs' layers, fill in the report's errors, and return each layer's own."""
+    first_only = isinstance(converted, AdaptedLayer) and converted.returns_tuple
+    with _recording(jobs) as seen:
+        examples.outputs(original, fit, first_only)
+    for job in jobs:
+        if job.name in seen:
+            job.samples = seen[job.name].T.to("cpu", torch.float32).contiguous().sort().values
+    with _recording(jobs) as seen:
+        expected = examples.outputs(original, held_out, first_only)
+    if not all(tensor is None or tensor.isfinite().all() for tensor in (expected, *[job.samples for job in jobs])):
+        raise ValueError("the original model meets NaN or infinity on example_inputs")
+
+    def error() -> float:
+        return fitting.relative_error(examples.outputs(converted, held_out, first_only), expected)
+
+    report.error = search(jobs, error, tolerance, num_centers)
+    new, old = (examples.input_gradients(model, held_out, first_only) for model in (converted, original))
+    report.gradient_error = None if new is None or old is None else fitting.relative_error(new, old)
+    return {job.name: _edge_error(job, seen[job.name][:256]) for job in jobs if job.name in seen}
+
+
+@contextlib.contextmanager
+def _recording(jobs: list[Job]) -> Iterator[dict[str, Tensor]]:
+    """Afterwards holds, by name, the rows that each original layer's basis received."""
+    rows: dict[str, list[Tensor]] = {}
+    joined: dict[str, Tensor] = {}
+    with contextlib.ExitStack() as hooks:
+        for job in jobs:
+
+            def record(layer: nn.Module, args: Any, keywords: Any, job: Job = job) -> None:
+                x, *options = *args, *keywords.values()
+                z = job.new.basis_input(x) if all(options) else x  # FastKAN's use_layernorm
+                rows.setdefault(job.name, []).append(z.detach().reshape(-1, job.new.in_features).clone())
+
+            hooks.enter_context(job.reading.layer.register_forward_pre_hook(record, with_kwargs=True))
+        yield joined
+    joined.update({name: torch.cat(calls) for name, calls in rows.items() if sum(map(len, calls))})
+
+
+def _edge_error(job: Job, z: Tensor) -> float:
+    """Of the part of the layer's output that was fitted."""
+    z = z.to("cpu", torch.float64)
+    result, expected = (
+        features(z).flatten(1) @ weight.detach().to(z).flatten(1).T
+        for features, weight in (
+            (fitting.features_of(job.new.grid), job.new.weight),
+            (job.reading.features(), job.coefficients),
+        )
+    )
+    return fitting.relative_error(result, expected)
+
+
+def _methods(module: nn.Module) -> set[str]:
+    return {name for name, _ in inspect.getmembers(type(module), inspect.isfunction) if not name.startswith("_")}
+
+
+def _size(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())

@@ -1,0 +1,71 @@
+"""Example inputs: splitting them, and running a model on them a batch at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+Batch = tuple[Any, ...]  # a call's positional arguments
+Examples = Tensor | Batch | Sequence[Tensor | Batch]
+
+_BATCH_ROWS = 128  # pykan holds several (rows, O, I) tensors
+
+
+def split(examples: Examples) -> tuple[list[Batch], list[Batch]]:
+    """Batches to fit on, and a fifth held out."""
+    if isinstance(examples, list):
+        batches = [batch if isinstance(batch, tuple) else (batch,) for batch in examples]
+        if len(batches) < 2:
+            raise ValueError("a list of example_inputs needs at least two batches, so that one can be held out")
+        return [batch for index, batch in enumerate(batches) if index % 5], batches[::5]
+    arguments = examples if isinstance(examples, tuple) else (examples,)
+    lengths = {len(argument) if argument.dim() else 0 for argument in arguments if isinstance(argument, Tensor)}
+    if len(lengths) != 1 or (rows := lengths.pop()) < 2:
+        raise ValueError(
+            "example_inputs must be a tensor of at least two rows, a tuple of such arguments with equal rows, "
+            "or a list of whole batches"
+        )
+    order = torch.randperm(rows, generator=torch.Generator().manual_seed(0), device="cpu")
+
+    def batches_of(chosen: Tensor) -> list[Batch]:
+        pieces = chosen.tensor_split(-(-len(chosen) // _BATCH_ROWS))
+        return [tuple(a.detach()[piece] if isinstance(a, Tensor) else a for a in arguments) for piece in pieces]
+
+    held = max(1, rows // 5)
+    return batches_of(order[held:]), batches_of(order[:held])
+
+
+def _floats(result: Any) -> Tensor:
+    leaves = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    if not leaves:
+        raise ValueError("the model's output holds no floating-point tensor to compare")
+    return torch.cat([leaf.flatten() for leaf in leaves])
+
+
+def _output(model: nn.Module, batch: Batch, first_only: bool) -> Tensor:
+    result = model(*batch)
+    return _floats(result[0] if first_only else result)
+
+
+@torch.no_grad()
+def outputs(model: nn.Module, batches: list[Batch], first_only: bool) -> Tensor:
+    """All floating-point outputs as one vector; with `first_only`, of the first in a tuple."""
+    return torch.cat([_output(model, batch, first_only) for batch in batches])
+
+
+@torch.enable_grad()
+def input_gradients(model: nn.Module, batches: list[Batch], first_only: bool) -> Tensor | None:
+    """The gradient of a fixed random sum of the outputs, or None if no input has one."""
+    generator, gradients = torch.Generator().manual_seed(0), []
+    for batch in batches:
+        batch = tuple(
+            a.detach().requires_grad_() if isinstance(a, Tensor) and a.is_floating_point() else a for a in batch
+        )
+        leaves = [argument for argument in batch if isinstance(argument, Tensor) and argument.requires_grad]
+        if not leaves or not (y := _output(model, batch, first_only)).requires_grad:
+            return None
+        v = torch.randn(y.shape, generator=generator, device="cpu").to(y)
+        gradients.append(_floats(torch.autograd.grad(y, leaves, v, materialize_grads=True)))
+    return torch.cat(gradients)

@@ -1,0 +1,127 @@
+"""Check that a layer's own code computes what a reading says. Most such layers are pasted, and many edited."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from .. import fitting, functional, modes
+from .readings import Reading, Unsupported, evenly_spaced
+from .snapshot import Snapshot
+
+_TOLERANCE = 1e-6  # in float64, so only a float32 constant in the layer's code comes near it
+_ROWS = 32
+
+
+class Verified(NamedTuple):
+    variant: bool
+    ranks: frozenset[int]  # the numbers of input dimensions at which it was seen to agree
+
+
+def verify(layer: nn.Module, reader: type[Reading], forward: Callable[..., Any], on_grid: bool) -> Verified:
+    """Compare `forward` with the reading, on a float64 copy with random parameters. Raises `Unsupported`.
+
+    With `on_grid` the reading is taken through one of our grids, as the kernels will take it.
+    """
+    for name, module in layer.named_modules():
+        if (name and modes.has_hooks(module)) or "forward" in vars(module):
+            raise Unsupported(f"{name or 'it'} has a hook or a patched forward")
+        if parametrize.is_parametrized(module):
+            raise Unsupported(f"{name or 'it'} is parametrized")
+    if any(tensor.is_meta for tensor in layer.parameters()):
+        raise Unsupported("it is on the meta device")
+    reasons = []
+    for variant in reader.variants:
+        try:
+            with isolated(next(layer.parameters()).device):
+                return Verified(variant, _agreeing_ranks(reader(layer, variant), forward, on_grid))
+        except Unsupported as reason:
+            reasons.append(reason)
+        except Exception as error:  # foreign code, which may raise anything
+            reasons.append(Unsupported(f"probing it raised {type(error).__name__}: {error}".splitlines()[0]))
+    raise reasons[0]
+
+
+@contextlib.contextmanager
+def isolated(device: torch.device) -> Iterator[None]:
+    """Plain autograd, apart from the caller's random numbers, autocast and activation checkpointing."""
+    with (
+        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+    ):
+        yield
+
+
+def probe_inputs(reading: Reading, generator: torch.Generator, far: bool) -> Tensor:
+    """Rows over the usual range and twice as far; with `far`, also rows that no clamp would let through."""
+    lo, hi = reading.usual_range()
+    unit = torch.rand(_ROWS, reading.coefficients().shape[1], generator=generator, dtype=torch.float64, device="cpu")
+    stretch = torch.tensor([1.0] * 16 + [2.0] * 12 + ([4, 30, 1e3, 1e6] if far else [2.0] * 4), device="cpu")
+    return ((lo + hi) / 2 + (hi - lo) * (unit - 0.5) * stretch.unsqueeze(1)).to(reading.knots)
+
+
+def _agreeing_ranks(original: Reading, forward: Callable[..., Any], on_grid: bool) -> frozenset[int]:
+    if on_grid:
+        if original.knots.requires_grad:
+            raise Unsupported("its grid is trained")
+        original.grid()  # at the knots' own precision
+    generator = torch.Generator().manual_seed(0)
+    twin = copy.deepcopy(original.layer).double()
+    reading = type(original)(twin, original.variant)
+    # Random parameters show up an adapter that starts at zero, and a term that today's weights happen to hide.
+    parameters = [p.requires_grad_() for p in twin.parameters() if p is not reading.knots and p.is_floating_point()]
+    for parameter in parameters:
+        parameter.data = torch.randn(parameter.shape, generator=generator, device="cpu").to(parameter)
+    with contextlib.suppress(Unsupported):  # take the knots' rounding out of the comparison
+        original.grid()
+        reading.knots.data = evenly_spaced(reading.knots.detach())
+    grid, features = reading.grid() if on_grid else None, reading.features()
+
+    def contract(z: Tensor, coefficients: Tensor) -> Tensor:
+        if grid is not None:
+            return functional.apply(z, coefficients, grid, "reference")
+        return features(z.cpu()).flatten(-2).to(z) @ coefficients.flatten(1).T
+
+    def own(x: Tensor) -> Tensor:
+        before, random_state = Snapshot(twin), torch.get_rng_state()
+        y = forward(twin, x)
+        if not before.matches(twin) or not torch.equal(random_state, torch.get_rng_state()):
+            raise Unsupported("its forward keeps state or draws random numbers")
+        return y[0] if reading.returns_tuple else y
+
+    x = probe_inputs(reading, generator, far=True)
+    for training in (True, False):
+        twin.train(training)
+        _compare(own, lambda x: reading.output(x, contract), x, parameters, generator)
+    ranks = {2}
+    for shaped in (x[0], x[:6].unflatten(0, (2, 3)), x[:12].unflatten(0, (2, 2, 3))):
+        with contextlib.suppress(Exception):
+            _compare(own, lambda x: reading.output(x, contract), shaped, [], generator)
+            ranks.add(shaped.dim())
+    return frozenset(ranks)
+
+
+def _compare(own: Callable, ours: Callable, x: Tensor, parameters: list[Any], generator: torch.Generator) -> None:
+    x = x.clone().requires_grad_()
+    given = x.clone()
+    expected, result = own(given), ours(x)
+    if not isinstance(expected, Tensor) or expected.shape != result.shape or not torch.equal(given, x):
+        raise Unsupported("its code returns another shape, or changes its input")
+    row_size = expected.detach().abs().amax(-1, keepdim=True).clamp(min=1)  # so that far rows do not drown the others
+    if (error := fitting.relative_error(result / row_size, expected / row_size)) > _TOLERANCE:
+        raise Unsupported(f"its code computes another function (off by {error:.1e})")
+    v = torch.randn(result.shape, generator=generator, device="cpu").to(result) / row_size
+    for wanted, got in zip(
+        *(torch.autograd.grad(y, [x, *parameters], v, allow_unused=True) for y in (expected, result)), strict=True
+    ):
+        if (wanted is None) != (got is None) or (
+            wanted is not None and fitting.relative_error(got, wanted) > _TOLERANCE
+        ):
+            raise Unsupported("its code gives other gradients")

@@ -1,0 +1,48 @@
+"""A whole pykan model as a plain network: its node scales and biases fold into the layers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..network import PUKAN
+from .converted import Columns
+from .search import Job
+
+
+def is_pykan_model(module: nn.Module) -> bool:
+    return {"act_fun", "symbolic_fun"} <= module._modules.keys() and hasattr(module, "node_scale")
+
+
+def check_is_sum_network(model: Any) -> None:
+    if products := sum(products for _, products in model.width):
+        raise ValueError(f"the pykan model has {products} product nodes; only sum networks can be converted")
+    for depth, symbolic in enumerate(model.symbolic_fun if model.symbolic_enabled else ()):
+        if edges := symbolic.mask.nonzero().tolist():
+            output, input_ = edges[0]
+            raise ValueError(
+                f"the pykan model has fixed symbolic edges, such as ({depth}, {input_}, {output}); "
+                "call its unfix_symbolic_all and fit again before converting"
+            )
+
+
+@torch.no_grad()
+def plain_network(model: Any, jobs: list[Job], input_width: int | None, fresh: bool) -> nn.Module:
+    """`jobs` are those of `model.act_fun`, whose new layers have a bias."""
+    for depth, job in enumerate(jobs):
+        scale: Tensor = model.node_scale[depth] * model.subnode_scale[depth]
+        assert job.new.bias is not None and job.new.base_weight is not None
+        job.new.bias.requires_grad_(model.node_bias[depth].requires_grad)
+        if not fresh:
+            job.new.bias.copy_(model.node_scale[depth] * model.subnode_bias[depth] + model.node_bias[depth])
+            job.new.base_weight.mul_(scale.unsqueeze(1))
+            job.coefficients = job.coefficients * scale.view(-1, 1, 1)
+    network = PUKAN([1, 1], domain=(0, 1))
+    network.layers = nn.ModuleList(job.new for job in jobs)
+    network.training = network.layers.training = model.training
+    columns = model.input_id.to(jobs[0].new.weight.device)
+    if columns.tolist() == list(range(input_width or len(columns))):
+        return network
+    pruned = nn.Sequential(Columns(columns), network)
+    pruned.training = pruned[0].training = model.training
+    return pruned

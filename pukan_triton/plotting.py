@@ -1,0 +1,55 @@
+"""Pictures of what a layer learned."""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from . import fitting
+from .layer import PUKANLayer
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_PANELS = 24
+
+
+@torch.no_grad()
+def plot_edges(layer: PUKANLayer) -> "Figure":
+    """Each edge's curve over its domain. A wide layer gets a map of all edges' strengths and the strongest curves."""
+    if not isinstance(layer, PUKANLayer):
+        raise TypeError(f"plot_edges takes one PUKANLayer, such as model.layers[0]; got {type(layer).__name__}")
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("plot_edges needs matplotlib: pip install 'pukan_triton[plot]'") from error
+
+    (lo, hi), inputs, outputs = fitting.bounds_of(layer.grid), layer.in_features, layer.out_features
+    unit = torch.linspace(0, 1, max(100, 4 * layer.num_centers), dtype=torch.float64, device="cpu").unsqueeze(1)
+    t = (lo + (hi - lo) * unit).expand(-1, inputs)
+    points = t.to(layer.weight)
+    pieces = points.split(max(1, 2**22 // (inputs * outputs)))  # never all points of all edges at once
+
+    wide = inputs * outputs > _MOST_PANELS
+    figure = pyplot.figure(figsize=(12, 5.5), layout="constrained")
+    if wide:
+        mean = sum(layer.edges(piece).float().sum(0) for piece in pieces) / len(t)
+        variance = torch.as_tensor(sum((layer.edges(piece) - mean).square().sum(0) for piece in pieces)) / len(t)
+        chosen = variance.flatten().topk(12).indices
+        left, panels = figure.subfigures(1, 2, width_ratios=[2, 3])
+        axes = left.subplots()
+        left.colorbar(axes.imshow(variance.sqrt().cpu(), aspect="auto", interpolation="nearest"))
+        axes.set(title="standard deviation of each edge", xlabel="input", ylabel="output")
+        axes.locator_params(integer=True)
+        panels.suptitle("the 12 strongest edges")
+    else:
+        chosen, panels = torch.arange(inputs * outputs), figure
+    curves = torch.cat([layer.edges(piece).flatten(1)[:, chosen] for piece in pieces]).float().cpu()
+
+    columns = 4 if wide else min(len(chosen), 6)
+    grid = panels.subplots(-(-len(chosen) // columns), columns, sharey=True, squeeze=False).flatten()
+    for axes, edge, curve in zip(grid, chosen.tolist(), curves.T, strict=False):
+        axes.plot(t[:, edge % inputs], curve)
+        axes.set_title(f"in {edge % inputs} → out {edge // inputs}", fontsize=9)
+    for axes in grid[len(chosen) :]:
+        axes.remove()
+    return figure
