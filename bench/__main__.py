@@ -15,6 +15,7 @@ from pukan_triton.bases import BASES
 from . import races, report
 from .measure import Race, measure
 from .races import GPU_SHAPES, SHAPES, Settings, Shape
+from .stand_ins import EfficientKANStandIn, FastKANStandIn
 
 DEFAULT = ("paper", "pde", "digits", "unet", "network")
 Heat = Callable[[Settings], Iterator[Race]]
@@ -26,7 +27,12 @@ def catalogue(device: torch.device) -> dict[str, list[Heat]]:
     heats["layers"] = [heats[name][0] for name in (GPU_SHAPES if device.type == "cuda" else SHAPES)]
     heats["network"] = [races.network_races]
     heats["helmholtz"] = [partial(races.pde_races, b, n) for b in ("gaussian", "matern52") for n in (1000, 16384)]
-    heats["all"] = [heat for name in ("layers", "network", "helmholtz") for heat in heats[name]]
+    heats["swap"] = [
+        partial(races.swap_races, name, layer, *size)
+        for name, layer in (("FastKAN", FastKANStandIn), ("efficient-kan", EfficientKANStandIn))
+        for size in ((8192, 128), (65536, 32))
+    ]
+    heats["all"] = [heat for name in ("layers", "network", "helmholtz", "swap") for heat in heats[name]]
     return heats
 
 
@@ -60,6 +66,7 @@ def arguments() -> argparse.ArgumentParser:
     add("--training-only", action="store_true", help="skip the forward-only races")
     add("--no-compile", action="store_true", help="skip torch.compile, which takes most of the time")
     add("--seconds", type=float, default=2.0, help="to spend timing each race")
+    add("--stop-after", type=float, default=float("inf"), metavar="SECONDS", help="start no further case after this")
     add("--out", type=Path, default=Path("results/bench"), help="writes OUT.json, OUT.md and OUT.png after each race")
     return parser
 
@@ -90,6 +97,8 @@ def main(argv: Sequence[str]) -> None:
     about = {"command": " ".join([parser.prog, *argv]), **report.environment(options.device)}
     records, start = [], time.perf_counter()
     for number, heat in enumerate(heats, 1):
+        if number > 1 and time.perf_counter() - start > options.stop_after:
+            break
         torch.manual_seed(0)
         torch.compiler.reset()  # past a few shapes, torch.compile would stop compiling
         for race in heat(settings):
@@ -101,7 +110,9 @@ def main(argv: Sequence[str]) -> None:
             report.save(options.out, about, records)
     print(f"\n{', '.join(f'{key} {value}' for key, value in about.items())}")
     print(f"A ratio is that contestant's time over ours: above 1, ours is faster.\n\n{report.tables(records)}")
-    print(f"Saved {options.out}.json, .md and .png")
+    print(
+        f"Saved {len({record['case'] for record in records})} of {len(heats)} cases as {options.out}.json, .md and .png"
+    )
 
 
 if __name__ == "__main__":

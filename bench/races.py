@@ -1,5 +1,6 @@
 """What is raced: single layers, the paper's network, PDE steps and accelerated models."""
 
+import copy
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pukan_triton import PUKAN, PUKANLayer, derivatives
+from pukan_triton import PUKAN, PUKANLayer, accelerate, derivatives
 
 from .baselines import LAYOUTS, PlainLayer, forward_laplacian, plain_network
 from .measure import Contestant, Race, Role
@@ -165,6 +166,25 @@ def pde_races(basis: str, points: int, settings: Settings) -> Iterator[Race]:
     yield Race(
         "pde", f"{points}, [2, 12, 12, 1], {basis}", "Helmholtz step", contestants, max(settings.tolerance, 1e-2)
     )
+
+
+def swap_races(
+    name: str, layer: Callable[[int, int], nn.Module], rows: int, width: int, settings: Settings
+) -> Iterator[Race]:
+    """Another library's layer, as it is and after `accelerate`."""
+    original = layer(width, width).to(**settings.factory)
+    accelerated = copy.deepcopy(original)
+    accelerate(accelerated)
+    x, v = (
+        torch.randn(rows, width, **settings.factory, requires_grad=True),
+        torch.randn(rows, width, **settings.factory),
+    )
+    models: list[tuple[str, Role, Any]] = [("accelerate", "ours", accelerated)]
+    contestants = [
+        Contestant(label, role, partial(_train, model, [x, *[p for p in model.parameters() if p.requires_grad]], v))
+        for label, role, model in models + _eager_and_compiled("original", original, settings)
+    ]
+    yield Race("swap", f"{name} stand-in: {rows}, {width}→{width}", TRAINING, contestants, settings.tolerance)
 
 
 def _eager_and_compiled(label: str, model: nn.Module, settings: Settings) -> list[tuple[str, Role, nn.Module]]:

@@ -38,7 +38,8 @@ def main() -> float:
         optimiser.step()
         if step % 50 == 0:
             best = min(best, (model(held_out) - franke(held_out)).square().mean().sqrt().item())
-    print(f"best validation RMSE {best:.1e} in 3000 steps, on the {model.layers[0].backend_for(x)} back end")
+    backend = model.layers[0].backend_for(x)  # type: ignore[operator]
+    print(f"best validation RMSE {best:.1e} in 3000 steps, on the {backend} back end")
     return best
 
 

@@ -41,11 +41,9 @@ def main() -> None:
     print(f"CPU: {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads. GPU: {gpu}.")
     print(f"Training PUKAN([2, 12, 12, 1]) on 1000 points for {_STEPS} steps on each back end.\n")
 
-    rows, reasons, baselines = (
-        [("back end", "device", "error against float64", "fit RMSE", "ms a step", "× the reference")],
-        [],
-        {},
-    )
+    baselines: dict[torch.device, float] = {}
+    rows = [("back end", "device", "error against float64", "fit RMSE", "ms a step", "× the reference")]
+    reasons = []
     for backend, device in dict.fromkeys([("reference", cpu), ("native", cpu), ("reference", best), ("triton", best)]):
         if reason := back_ends.obstacle(backend, device, torch.float32):
             reasons.append(f"{backend} does not work here: {reason}")

@@ -150,12 +150,14 @@ def _examine(name: str, layer: PUKANLayer, x: Tensor, first: bool) -> LayerDiagn
     problem = None
     if missing and (first or len(missing) > layer.in_features / 2):
         cure = "call fit_domain(x), or scale the data" if first else "widen hidden_domain, or lower the learning rate"
-        problem = f"{len(missing)} of {layer.in_features} inputs, such as {missing[0]}, mostly miss the domain, where edges are flat: {cure}."
+        which = f"{len(missing)} of {layer.in_features} inputs, such as input {missing[0]},"
+        problem = f"{which} mostly miss the domain, where edges are flat: {cure}."
     elif len(x) > 1 and ((most - least) / spacing).max() < 0.25:
         cure = "call fit_domain(x)" if first else 'mend any problem above, use init="fan_in", or narrow hidden_domain'
         problem = (
             f"collapsed: no input varies by a quarter of a grid spacing, so the output is nearly constant: {cure}."
         )
     elif first and condition > CONDITION_LIMIT:
-        problem = "ill-conditioned: the data cannot tell some centres apart. Call fit_domain(x), or lower the scale or num_centers."
+        cure = "call fit_domain(x), or lower the scale or num_centers"
+        problem = f"ill-conditioned: the data cannot tell some centres apart: {cure}."
     return LayerDiagnosis(name, float(least.min()), float(most.max()), outside, condition, problem)

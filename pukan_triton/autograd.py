@@ -22,7 +22,6 @@ from .back_ends.contract import (
 )
 from .grid import Grid
 
-
 # Asking autograd whether it wants a leaf's gradient can cost an exception, which is as slow as this many multiply-adds.
 _WORTH_ASKING = 2**22
 
@@ -109,7 +108,7 @@ def _gradients_rule(ctx: Any, gx: Tensor | None, gweight: Tensor | None, gs: Ten
         new_s, new_call = factors[0] if len(factors) == 1 else torch.cat(factors), call._replace(terms=terms)
         wanted = Wanted(need_x, need_weight, need_s and gx is not None)
         dx, dweight, dnew_s = gradients(x, weight, new_s, v, new_call, wanted)
-        if dnew_s is not None:
+        if gx is not None and dnew_s is not None:
             ds = gx * dnew_s[: len(call.terms)]
         if need_v:
             dv = forward(x, weight, new_s, new_call).view_as(v)

@@ -130,7 +130,7 @@ class PUKANLayer(nn.Module):
         return regularize_activation * total - regularize_entropy * (shares * shares.clamp(min=1e-18).log()).sum()
 
     def refine(self, num_centers: int, x: Tensor | None = None) -> "PUKANLayer":
-        """A copy on a finer grid, with the same function to 1e-3 on the domain, or on x if given. Raises if it cannot."""
+        """A copy on a finer grid, with the same function to 1e-3 on the domain, or on x if given; or an error."""
         return refined([self], num_centers, x)[0]
 
     def replace_grid(self, grid: Grid, weight: Tensor) -> None:

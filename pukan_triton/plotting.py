@@ -8,7 +8,7 @@ from . import fitting
 from .layer import PUKANLayer
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from matplotlib.figure import Figure, FigureBase
 
 _MOST_PANELS = 24
 
@@ -31,18 +31,20 @@ def plot_edges(layer: PUKANLayer) -> "Figure":
 
     wide = inputs * outputs > _MOST_PANELS
     figure = pyplot.figure(figsize=(12, 5.5), layout="constrained")
+    panels: FigureBase = figure
     if wide:
         mean = sum(layer.edges(piece).float().sum(0) for piece in pieces) / len(t)
         variance = torch.as_tensor(sum((layer.edges(piece) - mean).square().sum(0) for piece in pieces)) / len(t)
         chosen = variance.flatten().topk(12).indices
-        left, panels = figure.subfigures(1, 2, width_ratios=[2, 3])
+        halves = figure.add_gridspec(1, 2, width_ratios=[2, 3])
+        left, panels = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
         axes = left.subplots()
         left.colorbar(axes.imshow(variance.sqrt().cpu(), aspect="auto", interpolation="nearest"))
         axes.set(title="standard deviation of each edge", xlabel="input", ylabel="output")
         axes.locator_params(integer=True)
         panels.suptitle("the 12 strongest edges")
     else:
-        chosen, panels = torch.arange(inputs * outputs), figure
+        chosen = torch.arange(inputs * outputs)
     curves = torch.cat([layer.edges(piece).flatten(1)[:, chosen] for piece in pieces]).float().cpu()
 
     columns = 4 if wide else min(len(chosen), 6)

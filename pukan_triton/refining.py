@@ -70,7 +70,7 @@ def _probes(layer: "PUKANLayer", x: Tensor | None) -> Tensor:
 
 
 def _span(layer: "PUKANLayer", inputs: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Where the function must stay the same: the domain, and as far beyond as the inputs go and the edges still bend."""
+    """Where the function must stay the same: the domain, and as far beyond as inputs go and edges still bend."""
     lo, hi = fitting.bounds_of(layer.grid)
     if inputs is None:
         return lo, hi
@@ -89,6 +89,6 @@ def _candidates(grid: Grid, num_centers: int, lo: Tensor, hi: Tensor) -> Iterato
         for padding in range(min(4, num_centers // 2)):
             spacing = (hi - lo) / (num_centers - 1 - 2 * padding)
             yield fitting.on_range(grid, num_centers, lo - padding * spacing, hi + padding * spacing, scale)
-    for per_spacing in range((num_centers - 1) // (grid.num_centers - 1), 0, -1)[:2]:
+    for per_spacing in range((num_centers - 1) // (grid.num_centers - 1), 1, -1)[:2]:
         nested = fitting.aligned(grid, num_centers, per_spacing)
         yield nested if grid.basis == "cubic" else fitting.with_scale(nested, grid.scale * per_spacing)

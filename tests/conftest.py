@@ -7,7 +7,18 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when a kernel is defined
 
-from pukan_triton import back_ends  # noqa: E402
+from pukan_triton import back_ends
+
+
+def pytest_addoption(parser):
+    parser.addoption("--triton-share", metavar="K/N", help="run only every N-th test of the Triton back end, from K")
+
+
+def pytest_collection_modifyitems(config, items):
+    if share := config.getoption("--triton-share"):
+        first, step = map(int, share.split("/"))
+        parameters = {item: item.callspec.params for item in items if hasattr(item, "callspec")}
+        items[:] = [item for item, given in parameters.items() if given.get("backend") == "triton"][first::step]
 
 
 @pytest.fixture(autouse=True)
@@ -41,8 +52,9 @@ def kernel_calls(backend, monkeypatch):
     calls = collections.defaultdict(list)
     module = back_ends.load(backend)
     for name in ("forward", "gradients"):
+        primitive = getattr(module, name)
 
-        def recorded(*args, name=name, primitive=getattr(module, name)):
+        def recorded(*args, name=name, primitive=primitive):
             calls[name].append(args)
             return primitive(*args)
 

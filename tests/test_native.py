@@ -1,6 +1,8 @@
-"""The CPU kernels against the reference. `make test` repeats this file for each instruction set, under sanitizers."""
+"""The CPU kernels against the reference. `make sanitize` repeats this file for each instruction set."""
 
+import ctypes
 import math
+import os
 from unittest import mock
 
 import pytest
@@ -16,6 +18,14 @@ from pukan_triton.grid import Grid
 from .primitives import ALL, TERMS, assert_primitives_right, operands, results
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def library_under_test():
+    """`make sanitize` names its own build."""
+    path = os.environ.get("PUKAN_TEST_LIBRARY")
+    with mock.patch.object(native, "_run", ctypes.CDLL(path).pukan_run_v1 if path else native._run):
+        yield
 
 
 def preferring(route):

@@ -1,4 +1,4 @@
-"""The experiments' plots and tables. `curves[setup]` is validation RMSE as (unnormalised or normalised, seed, check)."""
+"""The experiments' plots and tables. `curves[setup]` is validation RMSE by (normalised or not, seed, check)."""
 
 from pathlib import Path
 
@@ -47,7 +47,9 @@ def _median(values: Tensor) -> Tensor:
 
 def _errors(sweeps: list[Sweep], curves: Curves) -> str:
     """Best RMSE as median (least to most over seeds), and how far the late checks stray above the best so far."""
-    rows = [("experiment", "setting", "unnormalised", "normalised", "ratio", "seeds apart", "late spikes")]
+    rows: list[tuple[str, ...]] = [
+        ("experiment", "setting", "unnormalised", "normalised", "ratio", "seeds apart", "late spikes")
+    ]
     for sweep in sweeps:
         for setup in sweep.setups:
             best = _best(curves[setup])
@@ -71,7 +73,7 @@ def _errors(sweeps: list[Sweep], curves: Curves) -> str:
 
 def _sensitivity(sweeps: list[Sweep], curves: Curves) -> str:
     """The worst median error over the best, among the scales in the interval and among all."""
-    rows = [("experiment", "worst / best scale in the interval", "over all scales")]
+    rows: list[tuple[str, ...]] = [("experiment", "worst / best scale in the interval", "over all scales")]
     for sweep in sweeps:
         if sweep.group in ("scale", "matern52"):
             medians = torch.stack([_median(_best(curves[setup])) for setup in sweep.setups])

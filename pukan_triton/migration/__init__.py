@@ -1,1 +1,1 @@
-"""Bringing models built on other KAN libraries over: `accelerate` keeps their function, `convert` changes the method."""
+"""Models built on other KAN libraries: `accelerate` keeps their function, `convert` changes the method."""

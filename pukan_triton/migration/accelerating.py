@@ -40,7 +40,7 @@ def accelerate(model: nn.Module) -> Report:
     for name, layer in model.named_modules():
         if (reader := reader_for(layer)) is None:
             continue
-        kind = getattr(type(layer), "_original_class", type(layer))
+        kind: Any = getattr(type(layer), "_original_class", type(layer))
         try:
             if reader.returns_tuple:
                 raise Unsupported("it also returns each edge's activations; use convert")
@@ -63,6 +63,7 @@ def accelerate(model: nn.Module) -> Report:
     return report
 
 
+@torch.no_grad()
 def _new_plan(layer: nn.Module, reader: type[Reading], forward: Callable[..., Any]) -> _Plan:
     verified = probe.verify(layer, reader, forward, on_grid=True)
     reading = reader(layer, verified.variant)

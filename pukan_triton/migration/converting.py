@@ -186,7 +186,7 @@ def _recording(jobs: list[Job]) -> Iterator[dict[str, Tensor]]:
         for job in jobs:
 
             def record(layer: nn.Module, args: Any, keywords: Any, job: Job = job) -> None:
-                x, *options = *args, *keywords.values()
+                x, *options = list(args) + list(keywords.values())
                 z = job.new.basis_input(x) if all(options) else x  # FastKAN's use_layernorm
                 rows.setdefault(job.name, []).append(z.detach().reshape(-1, job.new.in_features).clone())
 

@@ -23,7 +23,7 @@ class Base(NamedTuple):
 
 
 class Reading(ABC):
-    """y = coefficients · features(norm(x)) + base(x). It holds no tensor, so it always sees the layer's current ones."""
+    """y = coefficients · features(norm(x)) + base(x). It holds no tensor, so it sees the layer's current ones."""
 
     kind: ClassVar[str]
     marks: ClassVar[tuple[str, ...]]  # the attributes by which such a layer is known

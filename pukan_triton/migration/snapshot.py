@@ -40,7 +40,8 @@ class Snapshot:
             objects += [value for name, value in attributes.items() if name not in _BOOKKEEPING]
             modules += [child for child in module._modules.values() if child is not None and child not in modules]
         objects += [item for value in objects if type(value) in (list, dict) for item in _items(value)]
-        tensors = [value for value in objects if isinstance(value, Tensor)] + [knots] * isinstance(knots, nn.Parameter)
+        tensors = [value for value in objects if isinstance(value, Tensor)]
+        tensors += [knots] if isinstance(knots, nn.Parameter) else []
         flags = [tensor.requires_grad for tensor in tensors]
         return [value for value in objects if not isinstance(value, Tensor)] + flags, tensors
 

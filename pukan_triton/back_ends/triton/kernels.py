@@ -55,9 +55,9 @@ def forward(
 ):  # fmt: skip
     """out (parts, C, B, O): each part of the inputs' summand of y. One product for each centre, so G is not padded."""
     output_tile, program = split_index(tl.program_id(0), 1 if weight is None else tl.cdiv(O, BLOCK_O))
-    row_tile, program = split_index(program, tl.cdiv(rows, BLOCK_B))
-    channel, part = split_index(program, channels)
     rows = rows.to(tl.int64)
+    row_tile, program = split_index(program, tl.cdiv(rows, BLOCK_B).to(tl.int32))
+    channel, part = split_index(program, channels)
     first_row = row_tile.to(tl.int64) * BLOCK_B
     b = tl.arange(0, BLOCK_B)[:, None]
     o = output_tile * BLOCK_O + tl.arange(0, BLOCK_O)[None, :]

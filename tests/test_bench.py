@@ -1,0 +1,48 @@
+"""The benchmark's own checks, and pytest-benchmark timings: `pytest tests/test_bench.py --benchmark-enable`."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from bench import races
+from bench.measure import Contestant, Race, measure
+from bench.paper import __main__ as paper
+from bench.paper.experiments import Setup, Sweep
+from pukan_triton.bases import BASES
+
+CPU = torch.device("cpu")
+
+
+def test_a_wrong_contestant_is_not_timed():
+    contestants = [Contestant("a", "ours", lambda: [torch.ones(3)]), Contestant("b", "eager", lambda: [torch.zeros(3)])]
+    with pytest.raises(AssertionError, match="b differs from a"):
+        measure(Race("suite", "case", "task", contestants, 1e-3), CPU, 0)
+
+
+@pytest.mark.parametrize("basis", BASES)
+def test_the_baselines_compute_our_function(basis):
+    settings = races.Settings(CPU, basis=basis, base_branch=True, compile=False)
+    for race in races.layer_races("small", races.Shape(50, 3, 4, 9), settings):
+        assert len(measure(race, CPU, 0)) == len(race.contestants)
+
+
+@pytest.mark.parametrize("name", ["paper", "pde"])
+def test_layer_step(name, benchmark):
+    (race,) = races.layer_races(name, races.SHAPES[name], races.Settings(CPU, compile=False, tasks=(races.TRAINING,)))
+    ours, plain = race.contestants[:2]
+    torch.testing.assert_close(benchmark(ours.run)[0], plain.run()[0])
+
+
+def test_the_papers_experiments_resume(tmp_path, monkeypatch):
+    sweep = Sweep("scale", "scale", tuple(Setup(scale=scale, samples=200, steps=60) for scale in (1, 2)))
+    monkeypatch.setattr(paper, "sweeps", lambda quick: [sweep])
+    monkeypatch.setattr(sys, "argv", ["paper", "--seeds", "1", "--workers", "1", "--out", str(tmp_path)])
+    paper.main()
+    log = tmp_path / "runs.json"
+    first, *others = runs = json.loads(log.read_text())
+    log.write_text(json.dumps({key: [9.0] * 60 for key in others}))
+    paper.main()
+    assert json.loads(log.read_text()) == {first: runs[first], **{key: [9.0] * 60 for key in others}}
+    assert "Franke" in (tmp_path / "summary.md").read_text() and (tmp_path / "scale.png").exists()

@@ -1,0 +1,50 @@
+"""The examples, the docs' code and the command-line tools, run as users run them."""
+
+import json
+import re
+
+import pytest
+
+from examples import franke, helmholtz, kernel_ridge, wave_equation
+
+from .processes import ROOT, run_python
+
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_docs_code_runs(page, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    run_python("-c", "\n".join(blocks), cwd=tmp_path, PYTHONPATH=str(ROOT), MPLBACKEND="agg")
+
+
+def test_the_papers_network_fits_frankes_function():
+    assert franke.main() < 1e-3
+
+
+@pytest.mark.parametrize("example", [helmholtz, wave_equation])
+def test_a_short_pde_run_nears_the_exact_solution(example, tmp_path):
+    assert example.main(900, tmp_path / "u.png") < 0.05 and (tmp_path / "u.png").exists()
+
+
+def test_kernel_ridge_regression_equals_a_fit_of_the_weights():
+    assert kernel_ridge.main() < 1e-9
+
+
+@pytest.mark.parametrize("method", ["ddp", "fsdp"])
+def test_two_processes_train_as_one(method):
+    arguments = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "examples/distributed.py", method)
+    assert "one process on the whole batch" in run_python("-m", "torch.distributed.run", *arguments)
+
+
+def test_the_self_check_reports_each_back_end():
+    printed = run_python("-m", "pukan_triton", TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
+    assert float(re.findall(r"native +\| cpu +\| (\S+)", printed)[0]) < 1e-6 and "Triton needs a GPU" in printed
+
+
+def test_the_benchmark_saves_its_results(tmp_path):
+    arguments = ("--shape", "40,3,2,5", "network", "--no-compile", "--seconds", "0", "--out", tmp_path / "run")
+    assert "custom: 40, 3→2, G 5" in run_python("-m", "bench", *arguments)
+    saved = json.loads((tmp_path / "run.json").read_text())
+    assert saved["about"]["torch"] and {"ours", "eager", "context"} == {record["role"] for record in saved["records"]}
+    assert (tmp_path / "run.png").exists()

@@ -1,0 +1,157 @@
+"""`convert`, on our stand-ins and on the real pykan."""
+
+import copy
+import pickle
+from functools import partial
+
+import kan
+import pytest
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+
+from bench.stand_ins import EfficientKANStandIn, FastKANStandIn, PaperStandIn, stack
+from pukan_triton import PUKAN, PUKANLayer, accelerate, convert
+from pukan_triton.fitting import relative_error
+
+
+def uneven(inputs, outputs):
+    layer = EfficientKANStandIn(inputs, outputs)
+    layer.update_grid(torch.randn(2, inputs))
+    return layer
+
+
+LAYERS = {
+    "PU-GKAN": PaperStandIn,
+    "Matérn": partial(PaperStandIn, nu=5, normalise=False),
+    "FastKAN": FastKANStandIn,
+    "efficient-kan": EfficientKANStandIn,
+    "uneven knots": uneven,
+    "quadratic": partial(EfficientKANStandIn, degree=2),
+    "quintic": partial(EfficientKANStandIn, degree=5),
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
+def test_the_learned_function_is_kept(layer):
+    model, (examples, new) = stack(layer, [5, 4, 3]), torch.rand(2, 2000, 5)
+    before = copy.deepcopy(model.state_dict())
+    converted, report = convert(model, examples)
+    assert all(isinstance(module, PUKANLayer) and module.normalize for module in converted)
+    assert report.error <= 1e-3 and relative_error(converted(new), model(new)) < 1.5e-3
+    assert report.swapped == ["0", "1"] and 0 <= report.gradient_error < 0.1 and "Parameters" in str(report)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    beyond = 3 * torch.randn(500, 5)
+    assert converted[0](beyond).abs().max() < 3 * model[0](beyond).abs().max()
+
+
+def test_the_search_finds_few_centres_and_reports_a_miss():
+    model, x = EfficientKANStandIn(4, 3), 2 * torch.rand(1000, 4) - 1
+    converted, report = convert(model, x, tolerance=1e-4)
+    assert report.error <= 1e-4 and convert(model, x, tolerance=1e-2)[0].num_centers < converted.num_centers
+    with pytest.raises(ValueError, match=rf"error of .* at best, with {converted.num_centers - 1} centres"):
+        convert(model, x, tolerance=1e-4, num_centers=converted.num_centers - 1)
+    assert convert(FastKANStandIn(8, 8), torch.randn(1000, 8))[0].num_centers <= 12
+
+
+def test_weights_are_never_dropped_by_default():
+    model = FastKANStandIn(3, 2)
+    for arguments, keywords in (((), {}), ((torch.rand(9, 3),), {"fresh": True})):
+        with pytest.raises(ValueError, match="either example_inputs"):
+            convert(model, *arguments, **keywords)
+    for examples, words in ((torch.rand(1, 3), "two rows"), (torch.full((9, 3), torch.nan), "NaN")):
+        with pytest.raises(ValueError, match=words):
+            convert(model, examples)
+    with pytest.raises(ValueError, match="no layer"):
+        convert(nn.Linear(3, 2), fresh=True)
+
+
+@pytest.mark.parametrize("layer", [FastKANStandIn, EfficientKANStandIn])
+def test_a_fresh_four_layer_classifier_trains(layer):
+    pixels, labels = (torch.tensor(array) for array in load_digits(return_X_y=True))
+    x, (train, test) = pixels.float() / 8 - 1, torch.randperm(len(labels)).split(1400)
+    model, _ = convert(stack(layer, [64, 64, 32, 32, 10]), fresh=True)
+    optimiser = torch.optim.AdamW(model.parameters(), 3e-3)
+    for _ in range(40):
+        for batch in train[torch.randperm(len(train))].split(128):
+            optimiser.zero_grad()
+            loss = nn.functional.cross_entropy(model(x[batch]), labels[batch])
+            (loss + 1e-6 * sum(module.regularization_loss(1.0, 1.0) for module in model)).backward()
+            optimiser.step()
+    assert (model(x[test]).argmax(1) == labels[test]).float().mean() >= 0.97
+
+
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = self.again = FastKANStandIn(3, 3)
+        self.norm, self.last, self.unused = nn.BatchNorm1d(3), EfficientKANStandIn(3, 2), PaperStandIn(2, 2)
+
+    def forward(self, x, shift):
+        return {"y": self.last(self.norm(self.again(self.first(x), use_layernorm=False)) + shift)}
+
+
+def test_dtype_modes_frozen_parameters_and_sharing_are_kept():
+    model, (x, shift) = Twice().double(), torch.randn(2, 600, 3, dtype=torch.float64)
+    model.last.eval()
+    model.first.spline_linear.requires_grad_(False)
+    accelerate(model)
+    for examples in ((x, shift), list(zip(x.split(100), shift.split(100), strict=True))):
+        converted, report = convert(model, examples)
+        assert converted.first is converted.again and converted.first.weight.dtype == torch.float64
+        assert (converted.training, converted.first.training, converted.last.training) == (True, True, False)
+        assert not converted.first.weight.requires_grad and converted.first.base_weight.requires_grad
+        assert converted.norm.num_batches_tracked == 0 and "not reached" in str(report)
+    assert relative_error(converted.eval()(x, shift)["y"], model.eval()(x, shift)["y"]) < 1.5e-3
+
+
+@pytest.mark.parametrize("layer", [PaperStandIn, FastKANStandIn, EfficientKANStandIn])
+def test_checkpoints_load_whole_or_not_at_all(layer):
+    def build():
+        return nn.Sequential(nn.Linear(3, 3), layer(3, 2))
+
+    original, x = build(), torch.rand(500, 3)
+    saved, anew = convert(original, x)[0], convert(build(), fresh=True, num_centers=3)[0]
+    anew, before = pickle.loads(pickle.dumps(anew)), anew(x)
+    with pytest.raises(RuntimeError, match="original KAN layers"):
+        anew.load_state_dict(original.state_dict(), strict=False)
+    assert torch.equal(anew(x), before)
+    anew.load_state_dict(saved.state_dict())
+    assert torch.equal(anew(x), saved(x))
+
+
+def pykan(width, **keywords):
+    return kan.KAN(width, grid=5, auto_save=False, **keywords)
+
+
+def test_a_fitted_pykan_model_becomes_a_plain_network(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = pykan([2, 4, 1], affine_trainable=True)
+    data = kan.create_dataset(lambda x: torch.exp(torch.sin(torch.pi * x[:, :1]) + x[:, 1:] ** 2), n_var=2)
+    model.fit(data, steps=6)
+    model.act_fun[0].mask.data[0, 0] = 0
+    converted, report = convert(model, data["train_input"])
+    assert type(converted) is PUKAN and {"fit", "plot", "auto_symbolic"} <= set(report.left_behind)
+    assert relative_error(converted(data["test_input"]), model(data["test_input"])) < 1.5e-3
+    anew, _ = convert(pykan([2, 4, 1]), fresh=True)
+    anew.load_state_dict(converted.state_dict())
+    with pytest.raises(RuntimeError, match="original KAN layers"):
+        anew.load_state_dict(model.state_dict(), strict=False)
+    assert not list(tmp_path.iterdir())
+
+
+def test_pykan_inputs_that_were_pruned_and_single_layers():
+    model, x = pykan([2, 1]), torch.rand(500, 4)
+    model.input_id = torch.tensor([3, 1])
+    assert relative_error(convert(model, x)[0](x), model(x)) < 1.5e-3
+    layer = kan.KANLayer(4, 3)
+    assert relative_error(convert(layer, x)[0](x)[0], layer(x)[0]) < 1.5e-3
+
+
+def test_product_nodes_and_symbolic_edges_raise():
+    with pytest.raises(ValueError, match="product nodes"):
+        convert(pykan([2, [2, 1], 1]), fresh=True)
+    model = pykan([2, 2, 1])
+    model.fix_symbolic(0, 1, 0, "sin", fit_params_bool=False, log_history=False)
+    with pytest.raises(ValueError, match=r"symbolic edges, such as \(0, 1, 0\)"):
+        convert(model, torch.rand(50, 2))
