@@ -4,7 +4,7 @@ import torch
 
 from pukan_triton import back_ends
 from pukan_triton.back_ends import reference
-from pukan_triton.back_ends.contract import PLAIN, Wanted, channel_count, output_shape
+from pukan_triton.back_ends.contract import PLAIN, Wanted, channel_count, highest_order, output_shape
 
 from .accuracy import assert_as_accurate
 
@@ -35,13 +35,16 @@ def assert_primitives_right(backend, tensors, grid, terms, wanted=ALL):
     got = results(back_ends.load(backend), *tensors, grid, terms, wanted)
     rounded = results(reference, *tensors, grid, terms, wanted)
     exact = results(reference, *[None if t is None else t.double() for t in tensors], grid, terms, wanted)
+    # The n-th derivative is a sum of terms of about this size, even where they cancel.
+    steepness = (grid.num_centers - 1) / grid.scale / min(hi - lo for lo, hi in grid.domain)
+    unit = max(1.0, steepness) ** highest_order(terms, wanted.x)
     for name, result in got.items():
         if exact[name] is None:
             assert result is None, f"{name} was not asked for"
             continue
         assert result.is_contiguous()
         if result.dtype == torch.float64:
-            size = max(exact[name].abs().max().item(), 1.0)
+            size = max(exact[name].abs().max().item(), unit)
             torch.testing.assert_close(
                 result, exact[name], rtol=0, atol=1e-12 * size, msg=lambda m, n=name: f"{n}: {m}"
             )
