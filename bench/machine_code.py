@@ -131,7 +131,7 @@ def describe(kernel: Any) -> dict[str, Any]:
         **facts,
         "registers": registers,
         "spilled": spilled,
-        "tensor_cores": "MMA" in sass,
+        "tensor_cores": bool(re.search(r"\bHG?MMA", sass)),
         "loop": _main_loop(sass),
     }
 

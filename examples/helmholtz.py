@@ -1,13 +1,16 @@
-"""Solve -Δu - 100u = f on (0, 1)², with u = 0 on the boundary. The exact solution is our own choice."""
+"""Solve -Δu - 100u = f on (0, 1)², with u = 0 on the boundary.
+
+The exact solution is our own choice. Run it as `python -m examples.helmholtz`.
+"""
 
 from pathlib import Path
 
 import torch
-from matplotlib.colors import CenteredNorm
-from matplotlib.figure import Figure
 from torch import Tensor, nn, pi
 
-from pukan_triton import PUKAN, derivatives
+from pukan_triton import derivatives
+
+from .solver import solve
 
 DOMAIN = ((0.0, 1.0), (0.0, 1.0))
 
@@ -29,32 +32,8 @@ def loss(model: nn.Module, inside: Tensor, boundary: Tensor) -> Tensor:
 
 
 def main(steps: int = 6000, picture: Path = Path("results/helmholtz.png")) -> float:
-    torch.manual_seed(0)
-    model, points = PUKAN([2, 12, 12, 1], scale=2, domain=DOMAIN), collocation()
-    adam = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    lbfgs = torch.optim.LBFGS(model.parameters(), max_iter=steps // 3, line_search_fn="strong_wolfe")
-    mesh = torch.cartesian_prod(*[torch.linspace(lo, hi, 101) for lo, hi in DOMAIN])
-
-    def closure() -> Tensor:
-        model.zero_grad()
-        (value := loss(model, *points)).backward()
-        return value
-
-    for optimiser, calls in ((adam, steps), (lbfgs, 1)):
-        for _ in range(calls):
-            optimiser.step(closure)  # type: ignore[arg-type]
-        u = model(mesh).detach()
-        rmse = (u - exact(mesh)).square().mean().sqrt().item()
-        print(f"RMSE {rmse:.1e} after {type(optimiser).__name__}")
-
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
-    for axes, title, values in zip(figure.subplots(1, 2), ("solution", "error"), (u, u - exact(mesh)), strict=True):
-        figure.colorbar(axes.tripcolor(*mesh.T, values[:, 0], cmap="RdBu_r", norm=CenteredNorm()))
-        axes.set(title=title, xlabel="x", ylabel="y")
-    picture.parent.mkdir(exist_ok=True)
-    figure.savefig(picture)
-    print(f"saved {picture}")
-    return rmse
+    points = collocation()
+    return solve(lambda model: loss(model, *points), exact, DOMAIN, "y", steps, picture)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import fitting
+from . import fitting, modes
 from .bases import BASES
 from .grid import Domain, Grid
 from .layer import PUKANLayer
@@ -102,13 +102,14 @@ class Diagnosis(list[LayerDiagnosis]):
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode for a while; each submodule then gets its own mode back."""
-    modes = [(module, module.training) for module in model.modules()]
+    """Eager eval mode for a while; each submodule then gets its own mode back."""
+    before = [(module, module.training) for module in model.modules()]
     try:
         model.eval()
-        yield
+        with modes.uncompiled():
+            yield
     finally:
-        for module, training in modes:
+        for module, training in before:
             module.training = training
 
 

@@ -36,10 +36,14 @@ class Call(NamedTuple):
 
 def forward(x: Tensor, weight: Tensor, s: Tensor | None, call: Call) -> Tensor:
     """dT/dv: the layer's output."""
+    if s is not None and weight.dtype == torch.float16:  # one centre's derivative can overflow where the sum does not
+        return forward(x, weight.float(), s, call).half()
     mode = _mode(call, False, x, weight, s)
     if mode == "plain ops":
         return reference.forward(x, weight, s, call.grid, call.terms)
     if mode == "traced":
+        if call.backend == "triton" and torch.compiler.is_dynamo_compiling():
+            _place_tables(call.grid.key, modes.fixed(x.shape[1]), call.terms, x.device)
         return _forward_op(x, weight, s, call.backend, call.grid.key, _flatten(call.terms))
     if torch.is_grad_enabled():
         return _Forward.apply(x, weight, s, call)
@@ -50,6 +54,9 @@ def gradients(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, call: Call
     """dT/dx, dT/dweight and dT/ds, each None unless wanted."""
     if not any(wanted):
         return None, None, None
+    if s is not None and weight.dtype == torch.float16:
+        dx, dweight, ds = gradients(x, weight.float(), s, v.float(), call, wanted)
+        return dx, None if dweight is None else dweight.half(), ds
     mode = _mode(call, wanted.x, x, weight, s, v)
     if mode == "plain ops":
         return reference.gradients(x, weight, s, v, call.grid, call.terms, wanted)
@@ -170,6 +177,13 @@ class _Gradients(torch.autograd.Function):
 
 
 # Traced modes: registered ops with the same rules. An op takes only flat values and returns only tensors.
+
+
+@modes.constant_when_compiled
+def _place_tables(grid: str, inputs: int, terms: Terms, device: torch.device) -> bool:
+    """Runs while compiling: under `mode="reduce-overhead"`, an op may not allocate tensors that outlive it."""
+    back_ends.load("triton").tables(Grid.from_key(grid), inputs, terms, device)  # type: ignore[attr-defined]
+    return True
 
 
 def _flatten(terms: Terms) -> list[int]:

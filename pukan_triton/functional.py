@@ -1,5 +1,6 @@
 """The layer as a function of its tensors: argument checks, autocast and leading dimensions."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -88,6 +89,10 @@ def check_input(x: Tensor, in_features: int) -> None:
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     kind = device.type
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
+    return contextlib.nullcontext() if autocast_dtype(device) is None else torch.autocast(device.type, enabled=False)
 
 
 def _product_dtype(x: Tensor, weight: Tensor, grid: Grid) -> torch.dtype:

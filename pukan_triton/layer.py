@@ -130,12 +130,15 @@ class PUKANLayer(nn.Module):
         return regularize_activation * total - regularize_entropy * (shares * shares.clamp(min=1e-18).log()).sum()
 
     def refine(self, num_centers: int, x: Tensor | None = None) -> "PUKANLayer":
-        """A copy on a finer grid, with the same function to 1e-3 on the domain, or on x if given; or an error."""
+        """A copy on a finer grid, with the same function to 1e-3 on the domain and on x; or an error."""
         return refined([self], num_centers, x)[0]
 
     def replace_grid(self, grid: Grid, weight: Tensor) -> None:
         """Take a new grid and the weight that goes with it. The `Parameter` object stays the same."""
-        self.grid, self.weight.grad, self.weight.data = grid, None, weight
+        self.weight.grad = None
+        # Autograd remembers a leaf's shape while an old graph is alive, and forgets it only on a change of dtype.
+        self.weight.data = weight.new_empty(0, dtype=torch.complex64)
+        self.grid, self.weight.data = grid, weight
 
     @property
     def num_centers(self) -> int:

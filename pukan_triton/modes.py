@@ -1,6 +1,8 @@
 """Which of PyTorch's modes a call runs under. Every private torch flag that the package reads is here."""
 
-from collections.abc import Callable
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
 from typing import Literal, TypeVar, cast
 
 import torch
@@ -70,3 +72,20 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     )
+
+
+def is_stock(module: object, kind: type[nn.Module]) -> bool:
+    """Whether calling `module` runs `kind`'s own forward and nothing else."""
+    return (
+        isinstance(module, kind)
+        and type(module).forward is kind.forward
+        and "forward" not in module.__dict__
+        and not has_hooks(module)
+    )
+
+
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run compiled modules eagerly: compiled code ignores new hooks, and has no double backward."""
+    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext():
+        yield

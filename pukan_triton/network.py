@@ -95,6 +95,6 @@ class PUKAN(nn.Module):
         ).sum()
 
     def refine(self, num_centers: int, x: Tensor | None = None) -> "PUKAN":
-        """A copy on finer grids, with the same output to 1e-3 on the domain, or on x if given; or an error."""
+        """A copy on finer grids, with the same output to 1e-3 on the domain and on x; or an error."""
         finer = refined(self._layers, num_centers, x)
         return copy.deepcopy(self, {id(old): new for old, new in zip(self.layers, finer, strict=True)})

@@ -1,6 +1,5 @@
 """A model's value, gradient and second derivatives in one forward sweep."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,16 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import functional, modes
+from .activations import rule_for
 from .layer import PUKANLayer
 from .network import PUKAN
 
 Step = Callable[[Tensor], Tensor]
-
-_ELEMENTWISE_MODULES = (
-    *(nn.Tanh, nn.SiLU, nn.GELU, nn.Sigmoid, nn.Softplus, nn.Mish, nn.ELU, nn.CELU, nn.SELU),
-    *(nn.ReLU, nn.LeakyReLU, nn.Softsign, nn.Identity),
-)
-_ELEMENTWISE_FUNCTIONS = (torch.tanh, torch.sin, torch.sigmoid, torch.relu, F.tanh, F.silu, F.gelu, F.softplus, F.relu)
 
 
 class Derivatives(NamedTuple):
@@ -48,7 +42,9 @@ def derivatives(model: Step | Sequence[Step], x: Tensor) -> Derivatives:
         raise ValueError(f"x must have shape (points, inputs); got {tuple(x.shape)}")
     steps = _steps(model)
     lowered = functional.autocast_dtype(x.device) is not None
-    with torch.autocast(x.device.type, enabled=False) if lowered else contextlib.nullcontext():
+    if lowered and x.dtype in (torch.bfloat16, torch.float16):
+        x = x.float()
+    with functional.without_autocast(x.device):
         if all(_can_sweep(step) for step in steps):
             jet = _sweep(steps, x)
         elif torch.compiler.is_compiling():  # compiled code has no double backward
@@ -60,35 +56,21 @@ def derivatives(model: Step | Sequence[Step], x: Tensor) -> Derivatives:
 
 
 def _steps(model: Any) -> list[Step]:
-    if isinstance(model, list | tuple | nn.ModuleList) or _is_stock(model, nn.Sequential):
+    if isinstance(model, list | tuple | nn.ModuleList) or modes.is_stock(model, nn.Sequential):
         return [step for part in model for step in _steps(part)]
+    if isinstance(model, nn.Module) and "_orig_mod" in model._modules:  # torch.compile's wrapper
+        return _steps(model._orig_mod)
     if not callable(model):
         raise TypeError(f"model must be a module, a function or a sequence of them; got {type(model).__name__}")
     return [model]
 
 
-def _is_stock(step: Any, kind: type[nn.Module]) -> bool:
-    """Whether calling `step` runs `kind`'s own forward and nothing else."""
-    return (
-        isinstance(step, kind)
-        and type(step).forward is kind.forward
-        and "forward" not in step.__dict__
-        and not modes.has_hooks(step)
-    )
-
-
-def _is_elementwise(step: Any) -> bool:
-    if isinstance(step, nn.Module):
-        return any(_is_stock(step, kind) for kind in _ELEMENTWISE_MODULES)
-    return step in _ELEMENTWISE_FUNCTIONS
-
-
 def _can_sweep(step: Any) -> bool:
-    if _is_stock(step, PUKAN):
+    if modes.is_stock(step, PUKAN):
         return all(_can_sweep(layer) for layer in step.layers)
-    if _is_stock(step, PUKANLayer):
-        return step.base_activation is None or _is_elementwise(step.base_activation)
-    return _is_stock(step, nn.Linear) or _is_elementwise(step)
+    if modes.is_stock(step, PUKANLayer):
+        return step.base_activation is None or rule_for(step.base_activation) is not None
+    return modes.is_stock(step, nn.Linear) or rule_for(step) is not None
 
 
 def _sweep(steps: list[Step], x: Tensor) -> _Jet:
@@ -130,13 +112,11 @@ def _through_linear(jet: _Jet, weight: Tensor, bias: Tensor | None) -> _Jet:
     return _Jet(F.linear(jet.value, weight, bias), F.linear(jet.first, weight), second)
 
 
-def _through_elementwise(jet: _Jet, function: Step) -> _Jet:
-    def with_slope(x: Tensor) -> tuple[Tensor, Tensor]:
-        value, pull_back = torch.func.vjp(lambda x: function(x.clone()), x)[:2]  # the function may work in place
-        return pull_back(torch.ones_like(value))[0], value
-
-    slope, pull_back, value = torch.func.vjp(with_slope, jet.value, has_aux=True)  # type: ignore[misc]
-    second = pull_back(torch.ones_like(slope))[0] * jet.first.square()
+def _through_elementwise(jet: _Jet, activation: Step) -> _Jet:
+    rule = rule_for(activation)
+    assert rule is not None
+    value, slope, curvature = rule(jet.value)
+    second = curvature * jet.first.square()
     return _Jet(value, slope * jet.first, second if jet.second is None else second + slope * jet.second)
 
 
@@ -147,7 +127,7 @@ def _by_autograd(steps: list[Step], x: Tensor) -> _Jet:
         return torch.autograd.grad(column.sum(), points, create_graph=True, materialize_grads=True)[0]
 
     trainable = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), modes.uncompiled():
         points = x.clone().requires_grad_()
         value = functools.reduce(lambda hidden, step: step(hidden), steps, points.clone())
         if not isinstance(value, Tensor) or value.dim() not in (1, 2) or len(value) != len(x):

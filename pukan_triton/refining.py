@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import fitting
 from .bases import BASES
-from .functional import check_input
+from .functional import check_input, without_autocast
 from .grid import MAX_CENTERS, Grid, checked_count
 
 if TYPE_CHECKING:
@@ -21,34 +21,42 @@ _PROBES = 4096
 
 @torch.no_grad()
 def refined(layers: Sequence["PUKANLayer"], num_centers: int, x: Tensor | None) -> list["PUKANLayer"]:
-    """Copies of a stack of layers that give the same output on x, or else on the first one's whole domain."""
+    """Copies of a stack of layers that give the same output on the first one's domain, and on x."""
     checked_count("num_centers", num_centers, max(layer.num_centers for layer in layers), MAX_CENTERS)
+    if not all(isinstance(layer.weight, nn.Parameter) for layer in layers):
+        raise ValueError("cannot refine a parametrized or pruned weight: make it permanent first")
     if not all(layer.weight.isfinite().all() for layer in layers):
         raise ValueError("cannot refine weights that hold NaN or infinity")
-    expected = result = _probes(layers[0], x)
+    with without_autocast(layers[0].weight.device):
+        copies, error = _best_copies(layers, num_centers, _probes(layers[0], x))
+    if not error <= TOLERANCE:
+        dtype = layers[0].weight.dtype
+        cure = (
+            f"{dtype} rounds by about that much, so refine in float32"
+            if dtype.itemsize < 4
+            else f"try more, such as {2 * num_centers - 1}"
+        )
+        raise ValueError(f"{num_centers} centres keep the function only to {error:.1e}, not {TOLERANCE:g}: {cure}")
+    return copies
+
+
+def _best_copies(layers: Sequence["PUKANLayer"], num_centers: int, probes: Tensor) -> tuple[list["PUKANLayer"], float]:
+    """Layer by layer. A later layer can magnify an error, so each candidate is judged by the whole stack's output."""
+    final, old_inputs, new_inputs = _through(layers, probes), probes, probes
     copies = []
     for index, layer in enumerate(layers):
-        inputs, expected = expected, layer(expected)
-        span = _span(layer, layer.basis_input(inputs) if index or x is not None else None)
-        # A later layer can magnify this one's error, so judge each candidate by the output of the whole stack.
-        final, best = _through(layers[index + 1 :], expected), None
+        span, errors = _span(layer, layer.basis_input(old_inputs)), {}
         for grid in _candidates(layer.grid, num_centers, *span):
             candidate = copy.deepcopy(layer)
             candidate.replace_grid(grid, fitting.refit(layer.weight, fitting.features_of(layer.grid), grid, span))
-            error = fitting.relative_error(_through([candidate, *layers[index + 1 :]], result), final)
-            if best is None or error < best[0]:
-                best = error, candidate
-            if error <= TOLERANCE * (index + 1) / len(layers):
+            result = _through([candidate, *layers[index + 1 :]], new_inputs)
+            parts = (slice(_PROBES), slice(_PROBES, None))  # the domain, and x
+            errors[candidate] = max(fitting.relative_error(result[part], final[part]) for part in parts)
+            if errors[candidate] <= TOLERANCE * (index + 1) / len(layers):
                 break
-        assert best is not None
-        copies.append(best[1])
-        result = best[1](result)
-    if not (error := fitting.relative_error(result, expected)) <= TOLERANCE:
-        raise ValueError(
-            f"{num_centers} centres keep the function only to {error:.1e}, not {TOLERANCE:g}: "
-            f"try more, such as {2 * num_centers - 1}"
-        )
-    return copies
+        copies.append(min(errors, key=errors.__getitem__))
+        old_inputs, new_inputs = layer(old_inputs), copies[-1](new_inputs)
+    return copies, errors[copies[-1]]
 
 
 def _through(layers: Sequence["PUKANLayer"], x: Tensor) -> Tensor:
@@ -58,22 +66,22 @@ def _through(layers: Sequence["PUKANLayer"], x: Tensor) -> Tensor:
 
 
 def _probes(layer: "PUKANLayer", x: Tensor | None) -> Tensor:
-    if x is not None:
-        check_input(x, layer.in_features)
-        if not (x.numel() and x.isfinite().all()):
-            raise ValueError("x must hold at least one row, and no NaN or infinity")
-        return x.reshape(-1, layer.in_features)
+    """_PROBES rows over the domain, then x's."""
     lo, hi = fitting.bounds_of(layer.grid)
     generator = torch.Generator().manual_seed(0)
     unit = torch.rand(_PROBES, layer.in_features, generator=generator, dtype=torch.float64, device="cpu")
-    return (lo + (hi - lo) * unit).to(layer.weight)
+    probes = (lo + (hi - lo) * (1e-3 + 0.998 * unit)).to(layer.weight)
+    if x is None:
+        return probes
+    check_input(x, layer.in_features)
+    if not x.isfinite().all():
+        raise ValueError("x must hold no NaN or infinity")
+    return torch.cat([probes, x.reshape(-1, layer.in_features).to(probes)])
 
 
-def _span(layer: "PUKANLayer", inputs: Tensor | None) -> tuple[Tensor, Tensor]:
+def _span(layer: "PUKANLayer", inputs: Tensor) -> tuple[Tensor, Tensor]:
     """Where the function must stay the same: the domain, and as far beyond as inputs go and edges still bend."""
     lo, hi = fitting.bounds_of(layer.grid)
-    if inputs is None:
-        return lo, hi
     least, most = (extreme.to("cpu", torch.float64) for extreme in inputs.aminmax(dim=0))
     margin, tail = 0.05 * (most - least), (hi - lo) / (layer.num_centers - 1) * (2 + 4 * layer.scale**2)
     return torch.where(least < lo, (least - margin).maximum(lo - tail), lo), torch.where(

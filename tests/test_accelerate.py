@@ -79,15 +79,16 @@ def test_the_model_stays_itself(layer, kernel_calls):
 
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), copy.deepcopy(model).double().float()):
         kernel_calls.clear()
-        torch.testing.assert_close(twin(x), original(x))
-        assert len(kernel_calls["forward"]) == 2
+        torch.testing.assert_close(y := twin(x), original(x))
+        y.sum().backward()
+        assert len(kernel_calls["gradients"]) == 2
     torch.compiler.reset()
     torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(x), original(x))
     torch.testing.assert_close(torch.func.jacfwd(model)(x), torch.func.jacfwd(original)(x))
     with torch.autocast("cpu"):
         assert model(x).dtype == original(x).dtype
     collected = weakref.ref(twin[0])
-    del twin
+    del twin, y
     kernel_calls.clear()
     gc.collect()
     assert collected() is None
@@ -162,9 +163,15 @@ own = FastKANStandIn.forward
 SKIPPED = {
     "scaled a little": (edited(lambda self, x: own(self, x) * 1.0001), "another function"),
     "clamped far out": (edited(lambda self, x: own(self, x.clamp(-100, 100))), "another function"),
+    "only without grad": (edited(lambda self, x: own(self, x) + (not torch.is_grad_enabled())), "another function"),
+    "large weights": (edited(lambda s, x: own(s, x) * (s.spline_linear.weight.abs().max() < 50)), "another function"),
+    "zeros": (edited(lambda self, x: own(self, x.masked_fill(x == 0, 0.5))), "another function"),
+    "NaN": (edited(lambda self, x: own(self, x.nan_to_num())), "NaN"),
+    "no autocast": (edited(torch.autocast("cpu", enabled=False)(own)), "autocast"),
+    "float32 only": (edited(lambda self, x: own(self, x) * (1 + (x.dtype == torch.float32))), "in torch.float32"),
     "dropout": (edited(lambda self, x: F.dropout(own(self, x), 0.001, self.training)), "random"),
     "eval only": (edited(lambda self, x: own(self, x) + (not self.training)), "another function"),
-    "detached": (edited(lambda self, x: own(self, x.detach()) + 0 * x.sum()), "gradients"),
+    "detached": (edited(lambda self, x: own(self, x.detach()) + 0 * x[..., :1]), "gradients"),
     "state": (edited(counting), "state"),
     "raises": (edited(lambda self, x: 1 / 0), "ZeroDivisionError"),
     "FasterKAN's basis": (changed(FastKANStandIn, tanh_bumps), "another function"),
@@ -202,6 +209,13 @@ def test_a_subclass_a_shared_layer_and_no_grad(kernel_calls):
         assert accelerate(model).swapped == ["0"]
     torch.testing.assert_close(value_and_gradients(model, x, v), expected)
     assert len(kernel_calls["gradients"]) == 2
+
+
+def test_a_changed_class_attribute_is_followed(backend):
+    kind = type("Gained", (FastKANStandIn,), {"gain": 1.0, "forward": lambda self, x: self.gain * own(self, x)})
+    original, model, report = pair(lambda: kind(4, 3))
+    kind.gain, x = 0.5, torch.rand(5, 4)
+    assert report.swapped and torch.equal(model(x), original(x))
 
 
 def test_finding_nothing_warns(backend):

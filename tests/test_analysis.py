@@ -98,6 +98,22 @@ def test_refine_keeps_a_trained_network_whose_hidden_values_leave_the_domain():
         ) < 1.2e-3
 
 
+def test_refine_keeps_the_domain_whatever_x_and_autocast():
+    network, x = PUKAN([2, 4, 1], 8, init="fan_in"), torch.rand(500, 2)
+    with torch.autocast("cpu"):
+        finer = network.refine(40, 0.4 + 0.2 * x)
+    assert relative_error(finer(x), network(x)) < 1.2e-3
+    with pytest.raises(ValueError, match="bfloat16"):
+        network.bfloat16().refine(40)
+
+
+def test_diagnose_sees_inside_a_compiled_model():
+    compiled, x = torch.compile(PUKAN([2, 3, 1]).eval(), backend="aot_eager"), torch.rand(9, 2)
+    with torch.no_grad():
+        compiled(x)
+    assert len(diagnose(compiled, x)) == 2
+
+
 def test_refine_raises_where_it_cannot():
     layer = PUKANLayer(2, 2, 20, basis="matern12", scale=0.2)
     with pytest.raises(ValueError, match="only to"):

@@ -120,6 +120,28 @@ def test_checkpoints_load_whole_or_not_at_all(layer):
     assert torch.equal(anew(x), saved(x))
 
 
+def test_every_output_and_every_layer_meets_the_tolerance():
+    model, x = nn.Module(), torch.rand(500, 3)
+    model.used, model.spare = FastKANStandIn(3, 2), EfficientKANStandIn(3, 2)
+    model.__class__ = type("Two", (nn.Module,), {"forward": lambda self, x: (self.used(x), 1000 * x)})
+    with torch.inference_mode():
+        converted, _ = convert(model, x)
+    assert relative_error(converted(x)[0], model(x)[0]) < 1.5e-3 > relative_error(converted.spare(x), model.spare(x))
+    converted(x)[0].sum().backward()
+    model.forward = lambda x: model.used(x)  # a copy would go on calling the original
+    with pytest.raises(ValueError, match="closure"):
+        convert(model, x)
+
+
+def test_training_goes_on_after_loading_other_centres():
+    model, x = convert(FastKANStandIn(3, 2), fresh=True)[0], torch.rand(9, 3)
+    weight, loss = model.weight, model(x).sum()
+    loss.backward()
+    model.load_state_dict(convert(FastKANStandIn(3, 2), fresh=True, num_centers=12)[0].state_dict())
+    model(x).sum().backward()
+    assert weight.grad.shape == (2, 3, 12)
+
+
 def pykan(width, **keywords):
     return kan.KAN(width, grid=5, auto_save=False, **keywords)
 
@@ -140,10 +162,18 @@ def test_a_fitted_pykan_model_becomes_a_plain_network(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_pykan_inputs_that_were_pruned_and_single_layers():
-    model, x = pykan([2, 1]), torch.rand(500, 4)
-    model.input_id = torch.tensor([3, 1])
-    assert relative_error(convert(model, x)[0](x), model(x)) < 1.5e-3
+@pytest.mark.parametrize("kept", [[0, 1], [3, 1]])
+def test_pykan_inputs_that_were_pruned(kept):
+    whole, x = pykan([4, 1]), torch.rand(500, 4)
+    whole(x)
+    model = whole.prune_input(active_inputs=kept, log_history=False)
+    anew = convert(model, fresh=True)[0]
+    anew.load_state_dict(convert(model, x)[0].state_dict())
+    assert isinstance(anew, PUKAN) and relative_error(anew(x), model(x)) < 1.5e-3
+
+
+def test_a_single_pykan_layer():
+    x = torch.rand(500, 4)
     layer = kan.KANLayer(4, 3)
     assert relative_error(convert(layer, x)[0](x)[0], layer(x)[0]) < 1.5e-3
 

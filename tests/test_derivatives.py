@@ -7,11 +7,12 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.func import functional_call, hessian, jacfwd, jacrev, jvp, vmap
+from torch.utils.checkpoint import checkpoint
 
 from pukan_triton import PUKAN, PUKANLayer, derivatives, pukan
 from pukan_triton.bases import BASES
 
-from .accuracy import assert_right, reference_twin
+from .accuracy import assert_as_accurate, assert_right, exact_twin, reference_twin
 
 KERNELS = ["native", "triton"]
 
@@ -97,6 +98,10 @@ MODELS = {
     "sequence": lambda: nn.Sequential(
         nn.Tanh(), layer(3, 4), nn.SiLU(inplace=True), nn.Linear(4, 3).double(), layer(3, 2)
     ),
+    "activations": lambda: nn.Sequential(
+        nn.GELU(), nn.Sigmoid(), nn.Identity(), layer(3, 2, base_activation=torch.sin), nn.ReLU()
+    ),
+    "other activation": lambda: nn.Sequential(nn.GELU("tanh"), layer(3, 2)),
     "mixing activation": lambda: layer(3, 2, base_activation=nn.Softmax(-1)),
     "other module": lambda: nn.Sequential(nn.LayerNorm(3).double(), layer(3, 2)),
     "subclass": lambda: Doubled(3, 2, dtype=torch.float64),
@@ -135,6 +140,23 @@ def test_derivatives_under_compile(name):
     model, x = MODELS[name](), torch.rand(9, 3, dtype=torch.float64)
     compiled = torch.compile(derivatives, fullgraph=name != "other module", backend="aot_eager")
     torch.testing.assert_close(trained_on(compiled, model, x), trained_on(derivatives, model, x))
+
+
+@pytest.mark.parametrize("name", ["base branches", "other module"])
+def test_derivatives_of_a_compiled_model_and_under_checkpointing(name):
+    model, x = MODELS[name](), torch.rand(9, 3, dtype=torch.float64)
+    expected = trained_on(derivatives, model, x)
+    torch.testing.assert_close(trained_on(partial(checkpoint, derivatives, use_reentrant=False), model, x), expected)
+    torch.testing.assert_close(trained_on(derivatives, torch.compile(model, backend="aot_eager"), x), expected)
+    model.compile(backend="aot_eager")
+    torch.testing.assert_close(trained_on(derivatives, model, x), expected)
+
+
+def test_float16_derivatives_overflow_only_where_the_result_does(backend, device):
+    layer = PUKANLayer(2, 1, 20, domain=(0, 0.03), backend=backend, device=device).half()
+    x = (0.03 * torch.rand(20, 2, device=device)).half()
+    exact = derivatives(exact_twin(layer), x.double()).laplacian
+    assert_as_accurate(derivatives(layer, x).laplacian, exact.half(), exact)
 
 
 def dual(model, x):

@@ -32,6 +32,22 @@ def test_compile_has_no_break_and_runs_the_kernels(backend, device, kernel_calls
         assert backend == "reference" or (len(kernel_calls["forward"]), len(kernel_calls["gradients"])) == (2, 2)
 
 
+@pytest.mark.parametrize("backend", ["triton"])
+def test_compiling_places_the_kernels_tables_before_the_first_call(backend, device):
+    layer, x = PUKANLayer(3, 2, 5, scale=1.234, backend=backend, device=device), torch.rand(4, 3, device=device)
+
+    def compiler(graph, example_inputs):
+        assert len(Grid.from_key(layer.grid.key).cache) == 2
+        return graph
+
+    torch.testing.assert_close(torch.compile(layer, backend=compiler, fullgraph=True)(x), layer(x))
+    if device.type == "cuda":
+        layer.fit_domain(x)
+        graphed = torch.compile(layer, mode="reduce-overhead")
+        for v in torch.rand(4, 4, 2, device=device):
+            torch.testing.assert_close(value_and_gradients(graphed, x, v), value_and_gradients(layer, x, v))
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_the_functional_form_compiles(dynamic):
     def function(x, weight, scale):

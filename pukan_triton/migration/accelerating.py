@@ -21,6 +21,7 @@ class _Plan(NamedTuple):
     grid: Grid
     inputs: int
     verified: probe.Verified
+    error: float
 
 
 # Kept beside the layers, so that their attributes, copies and pickles hold nothing of ours. A plan of None means
@@ -47,13 +48,12 @@ def accelerate(model: nn.Module) -> Report:
             if modes.has_hooks(layer):
                 raise Unsupported("it has a hook")
             plan = _new_plan(layer, reader, kind.forward)
-            error = _measured_error(reader(layer, plan.verified.variant), plan.grid, kind.forward)
         except Unsupported as reason:
             report.entries.append(Entry(name, reader.kind, False, str(reason)))
             continue
         swaps.append((layer, reader, plan, _accelerated_class(kind, reader)))
         report.entries.append(
-            Entry(name, reader.kind, True, f"{plan.grid.basis}, {plan.grid.num_centers} centres", error)
+            Entry(name, reader.kind, True, f"{plan.grid.basis}, {plan.grid.num_centers} centres", plan.error)
         )
     for layer, reader, plan, new_class in swaps:  # only now, so that a failure above leaves the model whole
         layer.__class__ = new_class
@@ -67,7 +67,8 @@ def accelerate(model: nn.Module) -> Report:
 def _new_plan(layer: nn.Module, reader: type[Reading], forward: Callable[..., Any]) -> _Plan:
     verified = probe.verify(layer, reader, forward, on_grid=True)
     reading = reader(layer, verified.variant)
-    return _Plan(reading.grid(), reading.coefficients().shape[1], verified)
+    grid = reading.grid()
+    return _Plan(grid, reading.coefficients().shape[1], verified, _measured_error(reading, grid, forward))
 
 
 def _on_kernels(reading: Reading, grid: Grid, x: Tensor) -> Tensor:
@@ -78,7 +79,10 @@ def _measured_error(reading: Reading, grid: Grid, forward: Callable[..., Any]) -
     """With the layer's real weights, dtype and device."""
     with probe.isolated(reading.knots.device), torch.no_grad():
         x = probe.probe_inputs(reading, torch.Generator().manual_seed(1), far=False).to(reading.coefficients())
-        return fitting.relative_error(_on_kernels(reading, grid, x), forward(reading.layer, x))
+        error = fitting.relative_error(_on_kernels(reading, grid, x), forward(reading.layer, x))
+    if error > max(1e-2, 32 * torch.finfo(x.dtype).eps):  # far above the rounding of TF32 and of the half types
+        raise Unsupported(f"in {x.dtype} its code computes another function (off by {error:.1e})")
+    return error
 
 
 def _plan_for(layer: nn.Module, reader: type[Reading], forward: Callable[..., Any], x: Any) -> _Plan | None:

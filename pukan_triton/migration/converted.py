@@ -4,11 +4,11 @@ import functools
 from collections.abc import Collection
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .. import checkpoint, functional
 from ..layer import PUKANLayer
+from ..network import PUKAN
 
 
 class ConvertedLayer(PUKANLayer):
@@ -40,17 +40,19 @@ class AdaptedLayer(ConvertedLayer):
         return x if self.layernorm is None else self.layernorm(x)
 
 
-class Columns(nn.Module):
-    """The inputs that a pruned pykan model still reads."""
+class PrunedNetwork(PUKAN):
+    """A pykan model after `prune_input`: it takes the inputs it always took, and reads only `columns`."""
 
     columns: Tensor
 
-    def __init__(self, columns: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("columns", columns.to(torch.int64, copy=True))
-
     def forward(self, x: Tensor) -> Tensor:
-        return x[..., self.columns]
+        return super().forward(x[..., self.columns])
+
+    def fit_domain(self, x: Tensor) -> PUKAN:
+        return super().fit_domain(x[..., self.columns])
+
+    def refine(self, num_centers: int, x: Tensor | None = None) -> PUKAN:
+        return super().refine(num_centers, None if x is None else x[..., self.columns])
 
 
 def refuse_old_checkpoints(module: nn.Module, old_keys: Collection[str]) -> None:

@@ -19,6 +19,7 @@ from .report import Entry, Report
 from .search import Job, search
 
 
+@torch.inference_mode(False)
 def convert(
     model: nn.Module,
     example_inputs: examples.Examples | None = None,
@@ -165,13 +166,23 @@ def _keep_function(
             job.samples = seen[job.name].T.to("cpu", torch.float32).contiguous().sort().values
     with _recording(jobs) as seen:
         expected = examples.outputs(original, held_out, first_only)
-    if not all(tensor is None or tensor.isfinite().all() for tensor in (expected, *[job.samples for job in jobs])):
+    if not all(tensor is None or tensor.isfinite().all() for tensor in (*expected, *[job.samples for job in jobs])):
         raise ValueError("the original model meets NaN or infinity on example_inputs")
+    if not seen:
+        raise ValueError(
+            "a copy of the model calls none of its KAN layers on example_inputs; does a closure call them?"
+        )
+    generator = torch.Generator().manual_seed(0)
+    unreached = [
+        (job, probe.probe_inputs(job.reading, generator, far=False)[:16]) for job in jobs if job.samples is None
+    ]
 
-    def error() -> float:
-        return fitting.relative_error(examples.outputs(converted, held_out, first_only), expected)
+    def output_error() -> float:
+        return max(map(fitting.relative_error, examples.outputs(converted, held_out, first_only), expected))
 
-    report.error = search(jobs, error, tolerance, num_centers)
+    # A layer that the examples do not reach has to meet the tolerance by itself.
+    search(jobs, lambda: max([output_error(), *[_edge_error(*pair) for pair in unreached]]), tolerance, num_centers)
+    report.error = output_error()
     new, old = (examples.input_gradients(model, held_out, first_only) for model in (converted, original))
     report.gradient_error = None if new is None or old is None else fitting.relative_error(new, old)
     return {job.name: _edge_error(job, seen[job.name][:256]) for job in jobs if job.name in seen}

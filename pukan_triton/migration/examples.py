@@ -37,22 +37,18 @@ def split(examples: Examples) -> tuple[list[Batch], list[Batch]]:
     return batches_of(order[held:]), batches_of(order[:held])
 
 
-def _floats(result: Any) -> Tensor:
-    leaves = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
-    if not leaves:
-        raise ValueError("the model's output holds no floating-point tensor to compare")
-    return torch.cat([leaf.flatten() for leaf in leaves])
-
-
-def _output(model: nn.Module, batch: Batch, first_only: bool) -> Tensor:
+def _output(model: nn.Module, batch: Batch, first_only: bool) -> list[Tensor]:
     result = model(*batch)
-    return _floats(result[0] if first_only else result)
+    leaves = tree_leaves(result[0] if first_only else result)
+    if not (floats := [leaf.flatten() for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]):
+        raise ValueError("the model's output holds no floating-point tensor to compare")
+    return floats
 
 
 @torch.no_grad()
-def outputs(model: nn.Module, batches: list[Batch], first_only: bool) -> Tensor:
-    """All floating-point outputs as one vector; with `first_only`, of the first in a tuple."""
-    return torch.cat([_output(model, batch, first_only) for batch in batches])
+def outputs(model: nn.Module, batches: list[Batch], first_only: bool) -> list[Tensor]:
+    """Each floating-point output over all batches, as a vector; with `first_only`, only a tuple's first."""
+    return [torch.cat(parts) for parts in zip(*[_output(model, batch, first_only) for batch in batches], strict=True)]
 
 
 @torch.enable_grad()
@@ -61,11 +57,11 @@ def input_gradients(model: nn.Module, batches: list[Batch], first_only: bool) ->
     generator, gradients = torch.Generator().manual_seed(0), []
     for batch in batches:
         batch = tuple(
-            a.detach().requires_grad_() if isinstance(a, Tensor) and a.is_floating_point() else a for a in batch
+            a.detach().clone().requires_grad_() if isinstance(a, Tensor) and a.is_floating_point() else a for a in batch
         )
         leaves = [argument for argument in batch if isinstance(argument, Tensor) and argument.requires_grad]
-        if not leaves or not (y := _output(model, batch, first_only)).requires_grad:
+        if not leaves or not (y := torch.cat(_output(model, batch, first_only))).requires_grad:
             return None
         v = torch.randn(y.shape, generator=generator, device="cpu").to(y)
-        gradients.append(_floats(torch.autograd.grad(y, leaves, v, materialize_grads=True)))
+        gradients += [grad.flatten() for grad in torch.autograd.grad(y, leaves, v, materialize_grads=True)]
     return torch.cat(gradients)

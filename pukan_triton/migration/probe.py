@@ -75,10 +75,6 @@ def _agreeing_ranks(original: Reading, forward: Callable[..., Any], on_grid: boo
     generator = torch.Generator().manual_seed(0)
     twin = copy.deepcopy(original.layer).double()
     reading = type(original)(twin, original.variant)
-    # Random parameters show up an adapter that starts at zero, and a term that today's weights happen to hide.
-    parameters = [p.requires_grad_() for p in twin.parameters() if p is not reading.knots and p.is_floating_point()]
-    for parameter in parameters:
-        parameter.data = torch.randn(parameter.shape, generator=generator, device="cpu").to(parameter)
     with contextlib.suppress(Unsupported):  # take the knots' rounding out of the comparison
         original.grid()
         reading.knots.data = evenly_spaced(reading.knots.detach())
@@ -96,32 +92,63 @@ def _agreeing_ranks(original: Reading, forward: Callable[..., Any], on_grid: boo
             raise Unsupported("its forward keeps state or draws random numbers")
         return y[0] if reading.returns_tuple else y
 
+    def ours(x: Tensor) -> Tensor:
+        return reading.output(x, contract)
+
     x = probe_inputs(reading, generator, far=True)
+    odd = x.clone()
+    odd[0], odd[1, 0], odd[2, 0] = 0, 0, torch.nan if on_grid else 1
+    parameters = [p.requires_grad_() for p in twin.parameters() if p is not reading.knots and p.is_floating_point()]
+    # Today's weights, then random ones of several sizes: they show up a threshold or clamp that training would reach
+    # later, and an adapter that starts at zero.
+    for size in (0, 1e-3, 1e3, 1.0):
+        for parameter in parameters if size else ():
+            parameter.data = size * torch.randn(parameter.shape, generator=generator, device="cpu").to(parameter)
+        with torch.no_grad():
+            _compare_values(own, ours, odd)
     for training in (True, False):
         twin.train(training)
-        _compare(own, lambda x: reading.output(x, contract), x, parameters, generator)
+        _compare_gradients(own, ours, x, parameters, generator)
     ranks = {2}
     for shaped in (x[0], x[:6].unflatten(0, (2, 3)), x[:12].unflatten(0, (2, 2, 3))):
-        with contextlib.suppress(Exception):
-            _compare(own, lambda x: reading.output(x, contract), shaped, [], generator)
+        with contextlib.suppress(Exception), torch.no_grad():
+            _compare_values(own, ours, shaped)
             ranks.add(shaped.dim())
+    if on_grid:
+        twin.float()
+        with torch.autocast(x.device.type, torch.float16), torch.no_grad():
+            if own(x[:1].float()).dtype != torch.float16:
+                raise Unsupported("its code does not follow autocast")
     return frozenset(ranks)
 
 
-def _compare(own: Callable, ours: Callable, x: Tensor, parameters: list[Any], generator: torch.Generator) -> None:
-    x = x.clone().requires_grad_()
+def _compare_values(own: Callable, ours: Callable, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Both results, with large rows scaled down so that they do not drown the others."""
     given = x.clone()
     expected, result = own(given), ours(x)
-    if not isinstance(expected, Tensor) or expected.shape != result.shape or not torch.equal(given, x):
-        raise Unsupported("its code returns another shape, or changes its input")
-    row_size = expected.detach().abs().amax(-1, keepdim=True).clamp(min=1)  # so that far rows do not drown the others
-    if (error := fitting.relative_error(result / row_size, expected / row_size)) > _TOLERANCE:
-        raise Unsupported(f"its code computes another function (off by {error:.1e})")
-    v = torch.randn(result.shape, generator=generator, device="cpu").to(result) / row_size
-    for wanted, got in zip(
-        *(torch.autograd.grad(y, [x, *parameters], v, allow_unused=True) for y in (expected, result)), strict=True
+    if (
+        not isinstance(expected, Tensor)
+        or expected.shape != result.shape
+        or not given.allclose(x, 0, 0, equal_nan=True)
     ):
-        if (wanted is None) != (got is None) or (
-            wanted is not None and fitting.relative_error(got, wanted) > _TOLERANCE
-        ):
+        raise Unsupported("its code returns another shape, or changes its input")
+    if not torch.equal(expected.isnan(), result.isnan()):
+        raise Unsupported("its code treats NaN in another way")
+    row_size = expected.detach().abs().amax(-1, keepdim=True).clamp(min=1)
+    expected, result = expected / row_size, result / row_size
+    if (error := fitting.relative_error(result.nan_to_num(), expected.nan_to_num())) > _TOLERANCE:
+        raise Unsupported(f"its code computes another function (off by {error:.1e})")
+    return expected, result
+
+
+def _compare_gradients(
+    own: Callable, ours: Callable, x: Tensor, parameters: list[Any], generator: torch.Generator
+) -> None:
+    x = x.clone().requires_grad_()
+    outputs = _compare_values(own, ours, x)
+    v = torch.randn(outputs[0].shape, generator=generator, device="cpu").to(x)
+    expected, results = (torch.autograd.grad(y, [x, *parameters], v, allow_unused=True) for y in outputs)
+    for wanted, got in zip(expected, results, strict=True):
+        both = wanted is not None and got is not None
+        if fitting.relative_error(got, wanted) > _TOLERANCE if both else wanted is not got:
             raise Unsupported("its code gives other gradients")

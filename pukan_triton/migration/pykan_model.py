@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..network import PUKAN
-from .converted import Columns
+from .converted import PrunedNetwork
 from .search import Job
 
 
@@ -37,12 +37,15 @@ def plain_network(model: Any, jobs: list[Job], input_width: int | None, fresh: b
             job.new.bias.copy_(model.node_scale[depth] * model.subnode_bias[depth] + model.node_bias[depth])
             job.new.base_weight.mul_(scale.unsqueeze(1))
             job.coefficients = job.coefficients * scale.view(-1, 1, 1)
-    network = PUKAN([1, 1], domain=(0, 1))
+    # pykan does not record how many inputs it was built for; its last batch may show that.
+    columns = model.input_id.tolist()
+    leading = columns == list(range(len(columns)))
+    widths = [input_width or 0, 0 if model.cache_data is None else model.cache_data.shape[-1]]
+    network = (PUKAN if leading and max(widths) <= len(columns) else PrunedNetwork)([1, 1], domain=(0, 1))
     network.layers = nn.ModuleList(job.new for job in jobs)
     network.training = network.layers.training = model.training
-    columns = model.input_id.to(jobs[0].new.weight.device)
-    if columns.tolist() == list(range(input_width or len(columns))):
-        return network
-    pruned = nn.Sequential(Columns(columns), network)
-    pruned.training = pruned[0].training = model.training
-    return pruned
+    if isinstance(network, PrunedNetwork):
+        network.register_buffer(
+            "columns", torch.tensor(columns, device=jobs[0].new.weight.device), persistent=not leading
+        )
+    return network

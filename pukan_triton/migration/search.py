@@ -36,8 +36,8 @@ class Choice(NamedTuple):
     scale: float
 
 
-def search(jobs: list[Job], error: Callable[[], float], tolerance: float, centres: int | None) -> float:
-    """Leave the jobs' layers fitted at the best choice, and return its error. Raises if that misses the tolerance."""
+def search(jobs: list[Job], error: Callable[[], float], tolerance: float, centres: int | None) -> None:
+    """Leave the jobs' layers fitted at the best choice. Raises if that misses the tolerance."""
     own_centres = max(job.coefficients.shape[2] for job in jobs)
     can_align = all(_radial_grid(job.reading) for job in jobs)
     errors: dict[Choice, float] = {}
@@ -72,7 +72,6 @@ def search(jobs: list[Job], error: Callable[[], float], tolerance: float, centre
         choice = best_at((failed + best.centres) // 2)
         failed, best = (failed, choice) if errors[choice] <= tolerance else (choice.centres, best)
     _fit(jobs, best)
-    return errors[best]
 
 
 def _radial_grid(reading: Reading) -> Grid | None:

@@ -1,5 +1,6 @@
 """Noticing that a layer has changed."""
 
+import functools
 from typing import Any
 
 import torch
@@ -32,18 +33,25 @@ class Snapshot:
     @staticmethod
     def _read(layer: nn.Module, knots: Tensor | None) -> tuple[list[Any], list[Tensor]]:
         objects: list[Any] = []
-        modules = [layer]
+        modules: list[Any] = [layer]
         for module in modules:
             attributes = vars(module)
             objects += (type(module), module is not layer and modes.has_hooks(module), *module._buffers.values())
             objects += [parameter is None for parameter in module._parameters.values()]
             objects += [value for name, value in attributes.items() if name not in _BOOKKEEPING]
+            for kind in _foreign_classes(module.__class__):
+                objects += vars(kind).values()
             modules += [child for child in module._modules.values() if child is not None and child not in modules]
         objects += [item for value in objects if type(value) in (list, dict) for item in _items(value)]
         tensors = [value for value in objects if isinstance(value, Tensor)]
         tensors += [knots] if isinstance(knots, nn.Parameter) else []
         flags = [tensor.requires_grad for tensor in tensors]
         return [value for value in objects if not isinstance(value, Tensor)] + flags, tensors
+
+
+@functools.cache
+def _foreign_classes(kind: Any) -> list[type]:
+    return [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in ("torch", "builtins")]
 
 
 def _items(container: Any) -> Any:

@@ -79,6 +79,13 @@ def gradients(
     return dx, dweight, ds
 
 
+def tables(grid: Grid, inputs: int, terms: Terms, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The bounds and the terms on the device. They are copied there once, and live as long as the grid."""
+    if (terms, device) not in grid.cache:
+        grid.cache.setdefault((terms, device), torch.tensor(terms, dtype=torch.int32, device=device))
+    return grid.bounds(inputs, torch.float32, device), grid.cache[terms, device]
+
+
 def _plain_memory(tensor: Tensor) -> Tensor:
     return tensor.contiguous().resolve_neg()
 
@@ -177,15 +184,14 @@ class _Call:
         return dict(zip(("STRIDE_O", "STRIDE_I", "STRIDE_G"), strides, strict=True))
 
     def _shared(self, tile: Tile, for_x: bool = False) -> dict[str, Any]:
-        grid, basis, device = self.grid, BASES[self.grid.basis], self.x.device
-        if self.s is not None and (self.terms, device) not in grid.cache:
-            grid.cache.setdefault((self.terms, device), torch.tensor(self.terms, dtype=torch.int32, device=device))
+        grid, basis = self.grid, BASES[self.grid.basis]
+        bounds, terms = tables(grid, self.I, self.terms, self.x.device)
         rate = 1 / grid.scale**2 if basis.family == "gaussian" else basis.rate / grid.scale
         return {
             "x": self.x,
             "s": self.s,
-            "bounds": grid.bounds(self.I, torch.float32, device),
-            "terms": None if self.s is None else grid.cache[self.terms, device],
+            "bounds": bounds,
+            "terms": terms,
             "k": (rate, *basis.polynomial[1:], grid.guard, grid.reach(torch.float32)),
             "rows": self.rows,
             "term_count": len(self.terms),
