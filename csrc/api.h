@@ -1,4 +1,5 @@
-// The C interface, which pukan_triton/back_ends/native.py mirrors. back_ends/contract.py defines what it computes.
+// The C interface, which pukan_triton/back_ends/native/fused.py mirrors. back_ends/contract.py defines what it
+// computes.
 #pragma once
 
 #include "simd.h"
@@ -7,7 +8,7 @@ namespace pukan {
 
 constexpr int kMaxOrder = 3;
 enum Family : Index { kGaussian, kMatern, kCubic };
-enum Route : Index { kDense, kEdges, kBand };  // see the headers of these names
+enum Route : Index { kDense, kEdges, kBand, kFlat };  // see the headers of these names
 
 // torch's `torch_parallel_for`, so that the kernels run on its thread pool.
 using ParallelFor = std::int32_t (*)(Index begin, Index end, Index grain, void (*body)(Index, Index, void*), void*);

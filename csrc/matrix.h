@@ -67,19 +67,27 @@ void transpose(Strided<T> from, Matrix<T> to, Index rows, Index columns) {
   constexpr int kBytes = 4 * sizeof(T);
   using Four = Vec<T, kBytes>;
   const Index whole_rows = from.step == 1 ? rows & ~3 : 0, whole_columns = columns & ~3;
-  for (Index band = 0; band < whole_rows; band += 16) {  // fills a cache line of `to` before moving on
+  const auto square = [&](Index r, Index c) __attribute__((always_inline)) {
+    Four block[4];
+    PUKAN_UNROLL for (int k = 0; k < 4; ++k) block[k] = load<T, kBytes>(from.data + (r + k) * from.pitch + c);
+    PUKAN_UNROLL for (int pass = 0; pass < 2; ++pass) {  // interleaving twice transposes
+      const Four p = block[0], q = block[1], u = block[2], w = block[3];
+      block[0] = Four{p[0], u[0], p[1], u[1]}, block[1] = Four{p[2], u[2], p[3], u[3]};
+      block[2] = Four{q[0], w[0], q[1], w[1]}, block[3] = Four{q[2], w[2], q[3], w[3]};
+    }
+    PUKAN_UNROLL for (int k = 0; k < 4; ++k) {
+      store<T, kBytes>(to[c + k] + r, Add ? block[k] + load<T, kBytes>(to[c + k] + r) : block[k]);
+    }
+  };
+  // Stream along the side with the longer rows: that is the one in main memory.
+  if (to.pitch > from.pitch) {
     for (Index c = 0; c < whole_columns; c += 4) {
-      for (Index r = band; r < std::min(band + 16, whole_rows); r += 4) {
-        Four block[4];
-        PUKAN_UNROLL for (int k = 0; k < 4; ++k) block[k] = load<T, kBytes>(from.data + (r + k) * from.pitch + c);
-        PUKAN_UNROLL for (int pass = 0; pass < 2; ++pass) {  // interleaving twice transposes
-          const Four p = block[0], q = block[1], u = block[2], w = block[3];
-          block[0] = Four{p[0], u[0], p[1], u[1]}, block[1] = Four{p[2], u[2], p[3], u[3]};
-          block[2] = Four{q[0], w[0], q[1], w[1]}, block[3] = Four{q[2], w[2], q[3], w[3]};
-        }
-        PUKAN_UNROLL for (int k = 0; k < 4; ++k) {
-          store<T, kBytes>(to[c + k] + r, Add ? block[k] + load<T, kBytes>(to[c + k] + r) : block[k]);
-        }
+      for (Index r = 0; r < whole_rows; r += 4) square(r, c);
+    }
+  } else {
+    for (Index band = 0; band < whole_rows; band += 16) {  // fills a cache line of `to` before moving on
+      for (Index c = 0; c < whole_columns; c += 4) {
+        for (Index r = band; r < std::min(band + 16, whole_rows); r += 4) square(r, c);
       }
     }
   }

@@ -33,8 +33,7 @@ template <class Route, class T>
 void gradient_pass(const Plan& plan, const Tensors& tensors, Range rows, Range inputs, T* dweight) {
   Tile<T> tile = tile_for<Route, T>(plan, tensors, rows, inputs);
   Route route(tile);
-  // Summing the weight gradient by chunks bounds its rounding error, and keeps a chunk's x and v in cache.
-  rows.split(round_up(4096, tile.most.rows), [&](Range chunk) {
+  rows.split(round_up(kChunkRows, tile.most.rows), [&](Range chunk) {
     inputs.split(tile.most.inputs, [&](Range block) {
       tile.inputs = block;
       route.begin_block();

@@ -6,6 +6,7 @@
 #include "band.h"
 #include "dense.h"
 #include "edges.h"
+#include "flat.h"
 #include "passes.h"
 
 namespace pukan {
@@ -100,7 +101,7 @@ void run(const Plan& plan, const Tensors& tensors) {
     const PartialSums<T> y(tensors.y, y_size, input_parts);
     share([&](Range rows, Range inputs, Index, Index input_part) {
       constexpr std::array kPasses{forward_pass<DenseForward<T>, T>, forward_pass<EdgesForward<T>, T>,
-                                   forward_pass<BandForward<T>, T>};
+                                   forward_pass<BandForward<T>, T>, forward_pass<FlatForward<T>, T>};
       kPasses[plan.route](plan, tensors, rows, inputs, packed, y.part(input_part));
     });
     y.add_up(plan, threads);
@@ -108,7 +109,7 @@ void run(const Plan& plan, const Tensors& tensors) {
     const PartialSums<T> dweight(tensors.dweight, weight_size, row_parts);
     share([&](Range rows, Range inputs, Index row_part, Index) {
       constexpr std::array kPasses{gradient_pass<DenseGradients<T>, T>, gradient_pass<EdgesGradients<T>, T>,
-                                   gradient_pass<BandGradients<T>, T>};
+                                   gradient_pass<BandGradients<T>, T>, gradient_pass<FlatGradients<T>, T>};
       kPasses[plan.route](plan, tensors, rows, inputs, dweight.part(row_part));
     });
     dweight.add_up(plan, threads);

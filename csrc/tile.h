@@ -15,6 +15,9 @@ struct Range {
   }
 };
 
+// Summing the weight gradient by chunks of rows bounds its rounding error, and keeps a chunk's x and v in cache.
+constexpr Index kChunkRows = 4096;
+
 struct TileSize {
   Index rows, inputs;
 };

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -59,7 +58,7 @@ def features(x: Tensor, weight: Tensor, grid: Grid, backend: str) -> Tensor:
     dtype = _product_dtype(x, weight, grid)
     lo, width = grid.bounds(x.shape[-1], feature_dtype(x.dtype), x.device)
     identity = torch.eye(grid.num_centers, dtype=dtype, device=x.device).unsqueeze(1)
-    call = autograd.Call(back_ends.choose(backend, x.device, dtype), replace(grid, domain=((0.0, 1.0),)), PLAIN)
+    call = autograd.Call(back_ends.choose(backend, x.device, dtype), grid.on_unit_domain(), PLAIN)
     return autograd.forward(((x - lo) / width).reshape(-1, 1), identity, None, call).view(*x.shape, grid.num_centers)
 
 

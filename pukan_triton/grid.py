@@ -5,7 +5,7 @@ import functools
 import math
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -83,6 +83,11 @@ class Grid:
     def shifted(self) -> bool:
         """Whether the features are a pure ratio, so that dividing through by the nearest centre's value is exact."""
         return self.normalize and self.guard == 0
+
+    def on_unit_domain(self) -> "Grid":
+        if "unit" not in self.cache:
+            self.cache["unit"] = replace(self, domain=((0.0, 1.0),))
+        return self.cache["unit"]
 
     def reach(self, dtype: torch.dtype) -> float:
         """The distance from the grid, in spacings, at which the features have reached their limit in dtype."""

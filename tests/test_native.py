@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from pukan_triton.back_ends import native, reference
 from pukan_triton.back_ends.contract import PLAIN, Wanted
+from pukan_triton.back_ends.native import fused
 from pukan_triton.bases import BASES
 from pukan_triton.grid import Grid
 
@@ -24,12 +25,12 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=1
 def library_under_test():
     """`make sanitize` names its own build."""
     path = os.environ.get("PUKAN_TEST_LIBRARY")
-    with mock.patch.object(native, "_run", ctypes.CDLL(path).pukan_run_v1 if path else native._run):
+    with mock.patch.object(fused, "_run", ctypes.CDLL(path).pukan_run_v1 if path else fused._run):
         yield
 
 
 def preferring(route):
-    return mock.patch.object(native, "route_costs", lambda *args: {name: name != route for name in native.ROUTES})
+    return mock.patch.object(fused, "route_costs", lambda *args: {name: name != route for name in fused.ROUTES})
 
 
 @st.composite
@@ -50,7 +51,7 @@ def problems(draw):
     return tensors, grid, terms
 
 
-@pytest.mark.parametrize("route", native.ROUTES)
+@pytest.mark.parametrize("route", fused.ROUTES)
 @seeded
 @given(problem=problems(), wanted=st.builds(Wanted, *[st.booleans()] * 3) | st.just(ALL))
 def test_every_route_matches_the_reference(route, problem, wanted):
@@ -60,7 +61,7 @@ def test_every_route_matches_the_reference(route, problem, wanted):
 
 @seeded
 @given(
-    problem=problems(), route=st.sampled_from(native.ROUTES), odd=st.sampled_from([math.nan, math.inf, -math.inf, 3e38])
+    problem=problems(), route=st.sampled_from(fused.ROUTES), odd=st.sampled_from([math.nan, math.inf, -math.inf, 3e38])
 )
 def test_nan_and_infinities_go_where_the_reference_sends_them(problem, route, odd):
     (x, *others), grid, terms = problem
@@ -73,7 +74,7 @@ def test_nan_and_infinities_go_where_the_reference_sends_them(problem, route, od
     assert got["dweight"].isfinite().all() == expected["dweight"].isfinite().all()
 
 
-@pytest.mark.parametrize("route", native.ROUTES)
+@pytest.mark.parametrize("route", fused.ROUTES)
 @pytest.mark.parametrize("threads", [1, 2, 7])
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
@@ -84,6 +85,13 @@ def test_any_share_among_threads(route, threads, rows, inputs, outputs, poisoned
     with preferring(route), mock.patch.object(torch, "get_num_threads", lambda: threads):
         for terms in (PLAIN, TERMS[-1]):
             assert_primitives_right("native", operands(grid, rows, inputs, outputs, terms, torch.float32), grid, terms)
+
+
+@settings(seeded, max_examples=50)
+@given(problem=problems().filter(lambda problem: problem[2] is PLAIN), chunk=st.sampled_from([1, 2**22]))
+def test_the_wide_route_matches_the_reference(problem, chunk):
+    with mock.patch.multiple(native, is_wide=lambda *args: True, CHUNK=chunk):
+        assert_primitives_right("native", *problem)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

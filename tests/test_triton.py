@@ -5,9 +5,9 @@ import torch
 import triton
 
 from pukan_triton import PUKANLayer
-from pukan_triton.back_ends import triton as launchers
+from pukan_triton.back_ends import triton as back_end
 from pukan_triton.back_ends.contract import PLAIN, Wanted
-from pukan_triton.back_ends.triton import kernels, tiles
+from pukan_triton.back_ends.triton import kernels, launch, tiles
 from pukan_triton.bases import BASES
 from pukan_triton.grid import Grid
 
@@ -61,14 +61,14 @@ def test_few_rows_split_the_inputs(device):
 @pytest.mark.parametrize(("terms", "dtype"), [(PLAIN, torch.bfloat16), (SECOND_ORDER, torch.float32)], ids=str)
 @pytest.mark.parametrize("outputs", [5, 130])  # fused, and wide in several chunks
 def test_both_routes_in_both_weight_layouts(packs, terms, dtype, outputs, device, monkeypatch):
-    monkeypatch.setattr(launchers, "PACK_FROM_ROWS", 0 if packs else 10**9)
-    monkeypatch.setattr(launchers, "CHUNK_BYTES", 1)
+    monkeypatch.setattr(back_end, "PACK_FROM_ROWS", 0 if packs else 10**9)
+    monkeypatch.setattr(back_end, "CHUNK", 1)
     check(device, 35, 3, outputs, 4, terms, dtype)
 
 
 def test_a_tile_that_does_not_fit_steps_down_and_is_remembered(device, monkeypatch):
     refused = []
-    monkeypatch.setattr(launchers, "_too_large", set())
+    monkeypatch.setattr(launch, "_too_large", set())
     for kernel in (kernels.forward, kernels.input_grad, kernels.weight_grad):
 
         def run(*args, run=kernel.run, **keywords):

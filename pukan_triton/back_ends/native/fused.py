@@ -8,9 +8,9 @@ import struct
 import torch
 from torch import Tensor
 
-from ..bases import BASES, matern_polynomial, window
-from ..grid import Grid
-from .contract import (
+from ...bases import BASES, matern_polynomial, window
+from ...grid import Grid
+from ..contract import (
     MAX_KERNEL_ORDER,
     Gradients,
     Terms,
@@ -36,13 +36,9 @@ _parallel_for = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, c
 
 # The structs of csrc/api.h.
 _FAMILIES = ("gaussian", "matern", "cubic")
-ROUTES = ("dense", "edges", "band")
+ROUTES = ("dense", "edges", "band", "flat")
 _PLAN = struct.Struct("11q16d3P")
 _TENSORS = struct.Struct("2qP2q3P3q4P")
-
-
-def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
-    return None if device.type == "cpu" else "it runs on the CPU only"
 
 
 def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: Grid, terms: Terms) -> Tensor:
@@ -97,7 +93,7 @@ def _plan(
     basis, order = BASES[grid.basis], highest_order(terms, wanted is not None and wanted.x)
     width = window(grid.basis, grid.scale, x.dtype, order)
     costs = route_costs(x, outputs, centres, width, terms, wanted is not None)
-    serves = {"dense": plain, "edges": True, "band": width < centres}
+    serves = {"dense": plain, "edges": True, "band": width < centres, "flat": plain}
     route = min((route for route in ROUTES if serves[route]), key=costs.__getitem__)
     term_table = torch.tensor(terms, dtype=torch.int64, device="cpu")
     bounds = grid.bounds(inputs, x.dtype, x.device)
@@ -142,9 +138,11 @@ def route_costs(x: Tensor, O: int, G: int, K: int, terms: Terms, backward: bool)
         edges = row_vectors * (G * (4.4 + 0.34 * O * orders) + 2 * O * len(terms)) + G * O
         products = rows * (K * (0.3 * output_vectors + 0.3) + 2.4 * output_vectors)
         band = row_vectors * K * 8 + products * len(terms) + G * (0.3 * O + 2.7 * output_vectors)
+        flat = row_vectors * G * 6 + rows * G * (0.8 + 0.3 * O / lanes) + G * O * 0.15
     else:
+        flat = row_vectors * G * 3.2 + rows * G * (0.7 + 0.25 * O / lanes) + G * O * 0.02
         dense = row_vectors * (G * (3.2 + 0.14 * O) + 0.4 * O) + G * output_vectors * 0.5
         edges = row_vectors * (G * (3.1 + 0.14 * O * orders) + 1.7 * O * len(terms)) + G * output_vectors * 0.5
         products = rows * (K * 0.15 + 0.9) * output_vectors
         band = row_vectors * K * 6 + products * len(terms) + G * (0.3 * O + 1.5 * output_vectors)
-    return {"dense": dense, "edges": edges, "band": band}
+    return {"dense": dense, "edges": edges, "band": band, "flat": flat}
