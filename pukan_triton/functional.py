@@ -48,9 +48,17 @@ def apply(x: Tensor, weight: Tensor, grid: Grid, backend: str) -> Tensor:
 def apply_terms(x: Tensor, weight: Tensor, s: Tensor | None, grid: Grid, terms: Terms, backend: str) -> Tensor:
     """The `forward` primitive on rows x, checked and under autocast's rules."""
     dtype = _product_dtype(x, weight, grid)
-    if dtype != weight.dtype:
-        weight = weight.to(dtype)
-    return autograd.forward(x, weight, s, autograd.Call(back_ends.choose(backend, x.device, dtype), grid, terms))
+    call = autograd.Call(back_ends.choose(backend, x.device, dtype), grid, terms)
+    if dtype == weight.dtype:
+        return autograd.forward(x, weight, s, call)
+    if call.backend == "native" and modes.current() == "eager" and not _gains_from(dtype, x.shape[0], weight):
+        return autograd.forward(x, weight, s, call).to(dtype)
+    return autograd.forward(x, weight.to(dtype), s, call)
+
+
+def _gains_from(lowered: torch.dtype, rows: int, weight: Tensor) -> bool:
+    """The fused CPU kernels multiply in float32, so lowering the weight for them would only cost two casts."""
+    return rows >= 64 and back_ends.load("native").is_wide(rows, weight.shape, lowered)  # type: ignore[attr-defined]
 
 
 def features(x: Tensor, weight: Tensor, grid: Grid, backend: str) -> Tensor:

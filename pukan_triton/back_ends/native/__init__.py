@@ -17,7 +17,7 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: Grid, terms: Terms) -> Tensor:
-    if s is None and is_wide(x.shape[0], weight):
+    if s is None and is_wide(x.shape[0], weight.shape, weight.dtype):
         route = _WideRoute(x, weight, grid)
         return wide.forward(x, route.matrix, None, terms, CHUNK, route.expand)
     return fused.forward(x, weight, s, grid, terms)
@@ -26,18 +26,18 @@ def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: Grid, terms: Term
 def gradients(
     x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, grid: Grid, terms: Terms, wanted: Wanted
 ) -> Gradients:
-    if s is None and is_wide(x.shape[0], weight):
+    if s is None and is_wide(x.shape[0], weight.shape, weight.dtype):
         route = _WideRoute(x, weight, grid)
         dx, total, _ = wide.gradients(x, route.matrix, None, v, terms, wanted, CHUNK, route.expand, route.contract)
         return dx, None if total is None else total.to(weight.dtype).view(weight.shape).detach(), None
     return fused.gradients(x, weight, s, v, grid, terms, wanted)
 
 
-def is_wide(rows: int, weight: Tensor) -> bool:
+def is_wide(rows: int, weight_shape: torch.Size, dtype: torch.dtype) -> bool:
     """Whether `torch.mm` on stored features beats the fused kernels, which multiply in float32."""
-    if not (_MULTIPLIES_BFLOAT16 and weight.dtype == torch.bfloat16):
+    if not (_MULTIPLIES_BFLOAT16 and dtype == torch.bfloat16):
         return False
-    outputs, inputs, centres = weight.shape
+    outputs, inputs, centres = weight_shape
     return centres <= 64 and outputs >= 192 and max(rows, 64) * outputs * inputs * centres >= 2**25
 
 
