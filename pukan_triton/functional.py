@@ -1,6 +1,7 @@
 """The layer as a function of its tensors: argument checks, autocast and leading dimensions."""
 
 import contextlib
+import math
 from collections.abc import Callable
 
 import torch
@@ -51,14 +52,18 @@ def apply_terms(x: Tensor, weight: Tensor, s: Tensor | None, grid: Grid, terms: 
     call = autograd.Call(back_ends.choose(backend, x.device, dtype), grid, terms)
     if dtype == weight.dtype:
         return autograd.forward(x, weight, s, call)
-    if call.backend == "native" and modes.current() == "eager" and not _gains_from(dtype, x.shape[0], weight):
-        return autograd.forward(x, weight, s, call).to(dtype)
+    if call.backend == "native" and modes.current() != "plain ops":
+        # The fused CPU kernels multiply in float32, so lowering the weight for them would only cost two casts.
+        least = _least_rows_to_lower(tuple(map(modes.fixed, weight.shape)), dtype)
+        if least is None or x.shape[0] < least:
+            return autograd.forward(x, weight, s, call).to(dtype)
     return autograd.forward(x, weight.to(dtype), s, call)
 
 
-def _gains_from(lowered: torch.dtype, rows: int, weight: Tensor) -> bool:
-    """The fused CPU kernels multiply in float32, so lowering the weight for them would only cost two casts."""
-    return rows >= 64 and back_ends.load("native").is_wide(rows, weight.shape, lowered)  # type: ignore[attr-defined]
+@modes.constant_when_compiled
+def _least_rows_to_lower(weight_shape: tuple[int, ...], dtype: torch.dtype) -> int | None:
+    rows = back_ends.load("native").wide_from(weight_shape, dtype)  # type: ignore[attr-defined]
+    return None if rows == math.inf else max(rows, 64)
 
 
 def features(x: Tensor, weight: Tensor, grid: Grid, backend: str) -> Tensor:

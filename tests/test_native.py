@@ -90,7 +90,7 @@ def test_any_share_among_threads(route, threads, rows, inputs, outputs, poisoned
 @settings(seeded, max_examples=50)
 @given(problem=problems().filter(lambda problem: problem[2] is PLAIN), chunk=st.sampled_from([1, 2**22]))
 def test_the_wide_route_matches_the_reference(problem, chunk):
-    with mock.patch.multiple(native, is_wide=lambda *args: True, CHUNK=chunk):
+    with mock.patch.multiple(native, wide_from=lambda *args: 0, CHUNK=chunk):
         assert_primitives_right("native", *problem)
 
 

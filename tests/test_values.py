@@ -149,6 +149,16 @@ def test_autocast_lowers_the_products_but_not_x(x_dtype, backend, device):
     assert_as_accurate(layer.weight.grad.bfloat16(), twin.weight.grad.bfloat16(), twin.weight.grad)
 
 
+@pytest.mark.parametrize("rows", [3, 300])
+def test_autocast_on_a_wide_layer_is_the_same_compiled(rows):
+    layer, x = PUKANLayer(100, 200, 8, init="fan_in"), torch.rand(rows, 100)
+    with torch.autocast("cpu"):
+        y, compiled = layer(x), torch.compile(layer, fullgraph=True, backend="aot_eager")(x)
+    exact = exact_twin(layer)(x.double())
+    assert_as_accurate(y, exact.bfloat16(), exact)
+    assert torch.equal(y, compiled)
+
+
 def test_autocast_does_not_round_hidden_values(backend, device):
     network = PUKAN([2, 4, 4, 1], 64, init="fan_in", backend=backend, device=device)
     x = torch.rand(40, 2, device=device)

@@ -1,5 +1,7 @@
 """The CPU back end: the route that a call takes. Importing it fails if the kernels were not built."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -17,7 +19,7 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: Grid, terms: Terms) -> Tensor:
-    if s is None and is_wide(x.shape[0], weight.shape, weight.dtype):
+    if s is None and x.shape[0] >= wide_from(weight.shape, weight.dtype):
         route = _WideRoute(x, weight, grid)
         return wide.forward(x, route.matrix, None, terms, CHUNK, route.expand)
     return fused.forward(x, weight, s, grid, terms)
@@ -26,19 +28,20 @@ def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: Grid, terms: Term
 def gradients(
     x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, grid: Grid, terms: Terms, wanted: Wanted
 ) -> Gradients:
-    if s is None and is_wide(x.shape[0], weight.shape, weight.dtype):
+    if s is None and x.shape[0] >= wide_from(weight.shape, weight.dtype):
         route = _WideRoute(x, weight, grid)
         dx, total, _ = wide.gradients(x, route.matrix, None, v, terms, wanted, CHUNK, route.expand, route.contract)
         return dx, None if total is None else total.to(weight.dtype).view(weight.shape).detach(), None
     return fused.gradients(x, weight, s, v, grid, terms, wanted)
 
 
-def is_wide(rows: int, weight_shape: torch.Size, dtype: torch.dtype) -> bool:
-    """Whether `torch.mm` on stored features beats the fused kernels, which multiply in float32."""
-    if not (_MULTIPLIES_BFLOAT16 and dtype == torch.bfloat16):
-        return False
+def wide_from(weight_shape: tuple[int, ...], dtype: torch.dtype) -> float:
+    """The rows from which `torch.mm` on stored features beats the fused kernels, which multiply in float32."""
     outputs, inputs, centres = weight_shape
-    return centres <= 64 and outputs >= 192 and max(rows, 64) * outputs * inputs * centres >= 2**25
+    if not (_MULTIPLIES_BFLOAT16 and dtype == torch.bfloat16 and centres <= 64 and outputs >= 192):
+        return math.inf
+    rows = 2**25 // (outputs * inputs * centres)
+    return rows if rows > 64 else 0  # for so large a weight, the cast to float32 alone costs more
 
 
 class _WideRoute:
