@@ -64,7 +64,7 @@ class PUKAN(nn.Module):
                 x = layer(x)
         elif hidden:
             # A hidden value is the next layer's position on its grid: bfloat16 is off by a tenth of a spacing.
-            with torch.autocast(x.device.type, enabled=False):
+            with functional.without_autocast(x.device):
                 if x.dtype in (torch.bfloat16, torch.float16):
                     x = x.to(self._layers[0].weight.dtype)
                 for layer in hidden:

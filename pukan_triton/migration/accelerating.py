@@ -41,12 +41,10 @@ def accelerate(model: nn.Module) -> Report:
     for name, layer in model.named_modules():
         if (reader := reader_for(layer)) is None:
             continue
-        kind: Any = getattr(type(layer), "_original_class", type(layer))
         try:
             if reader.returns_tuple:
                 raise Unsupported("it also returns each edge's activations; use convert")
-            if modes.has_hooks(layer):
-                raise Unsupported("it has a hook")
+            kind = probe.swappable_class(layer)
             plan = _new_plan(layer, reader, kind.forward)
         except Unsupported as reason:
             report.entries.append(Entry(name, reader.kind, False, str(reason)))

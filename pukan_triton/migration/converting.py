@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import fitting, modes
+from .. import fitting
 from ..analysis import evaluating
 from ..grid import MAX_CENTERS, checked_count
 from . import examples, probe, pykan_model
@@ -99,9 +99,7 @@ def _jobs(model: nn.Module, fresh: bool, num_centers: int | None, report: Report
         if (reader := reader_for(module)) is None:
             continue
         try:
-            if modes.has_hooks(module):
-                raise Unsupported("it has a hook")
-            forward = getattr(type(module), "_original_class", type(module)).forward
+            forward = probe.swappable_class(module).forward
             reading = reader(module, probe.verify(module, reader, forward, on_grid=False).variant)
         except Unsupported as reason:
             if module in in_pykan_model:

@@ -22,6 +22,13 @@ class Verified(NamedTuple):
     ranks: frozenset[int]  # the numbers of input dimensions at which it was seen to agree
 
 
+def swappable_class(layer: nn.Module) -> Any:
+    """The class that holds the layer's own code, also after `accelerate`. Raises `Unsupported` if it has a hook."""
+    if modes.has_hooks(layer):
+        raise Unsupported("it has a hook")
+    return getattr(type(layer), "_original_class", type(layer))
+
+
 def verify(layer: nn.Module, reader: type[Reading], forward: Callable[..., Any], on_grid: bool) -> Verified:
     """Compare `forward` with the reading, on a float64 copy with random parameters. Raises `Unsupported`.
 
