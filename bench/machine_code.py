@@ -4,7 +4,6 @@ The real launchers run, on tensors with no memory, so each kernel is specialised
 """
 
 import argparse
-import collections
 import json
 import re
 import subprocess
@@ -22,6 +21,8 @@ from pukan_triton.back_ends import triton as backend
 from pukan_triton.back_ends.contract import PLAIN, Terms, Wanted, output_shape
 from pukan_triton.back_ends.triton import tiles
 from pukan_triton.grid import Grid
+
+from . import sass
 
 
 class Target(NamedTuple):
@@ -116,11 +117,11 @@ def describe(kernel: Any) -> dict[str, Any]:
     if "amdgcn" in kernel.asm:
         code = kernel.asm["amdgcn"]
         registers, spilled = (int(re.findall(rf"\.vgpr_{name}:\s*(\d+)", code)[0]) for name in ("count", "spill_count"))
-        return {**facts, "registers": registers, "spilled": spilled, "tensor_cores": "v_mfma" in code, "loop": {}}
+        return {**facts, "registers": registers, "spilled": spilled, "tensor_cores": "v_mfma" in code, "loop": {}, "hazards": []}
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        usage, sass = (
+        usage, listing = (
             subprocess.check_output(
                 [triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True, stderr=subprocess.DEVNULL
             )
@@ -131,19 +132,10 @@ def describe(kernel: Any) -> dict[str, Any]:
         **facts,
         "registers": registers,
         "spilled": spilled,
-        "tensor_cores": bool(re.search(r"\bHG?MMA", sass)),
-        "loop": _main_loop(sass),
+        "tensor_cores": bool(re.search(r"\bHG?MMA", listing)),
+        "loop": sass.main_loop(sass.parse(listing)),
+        "hazards": sass.overwritten_operands(sass.parse(listing)),
     }
-
-
-def _main_loop(sass: str) -> dict[str, int]:
-    """Instruction counts of the innermost loop that holds a product, or else of the longest innermost loop."""
-    code = [(int(at, 16), op, rest) for at, op, rest in re.findall(r"/\*(\w+)\*/\s+(?:@\S+ )?([A-Z]\w*)(.*?);", sass)]
-    jumps = [(int(re.findall(r"0x\w+", rest)[-1], 16), at) for at, op, rest in code if op == "BRA"]
-    loops = [[op for at, op, _ in code if start <= at <= end] for start, end in jumps if start < end]
-    with_product = [loop for loop in loops if any("MMA" in op for op in loop)]
-    main = min(with_product, key=len) if with_product else max(loops, key=len, default=[])
-    return dict(collections.Counter(main).most_common())
 
 
 def survey(targets: list[str], cases: list[Case]) -> Iterator[dict[str, Any]]:
