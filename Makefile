@@ -2,13 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := CMakeLists.txt $(wildcard csrc/*)
 
-.PHONY: bench test sanitize lint
+.PHONY: bench test simulate sanitize lint
 
 bench: .venv/installed
 	$(BIN)/python -m bench $(ARGS)
 
 test: .venv/installed
 	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal --benchmark-disable $(ARGS)
+
+# The compiled Triton kernels' values, on simulated cards. SIMULATOR is the folder that holds the package gpu_sim.
+SIMULATOR ?= ../shared
+simulate: .venv/installed
+	for card in h100 a100; do \
+	    GPU_SIM_CARD=$$card PYTHONPATH=$(SIMULATOR) OMP_NUM_THREADS=1 \
+	    $(BIN)/python -m pytest -p tests.simulator -n auto --maxprocesses 8 --dist worksteal tests/test_compiled.py $(ARGS) || exit 1; \
+	done
 
 # The CPU kernels' tests for each instruction set that this machine runs, under AddressSanitizer and UBSan.
 # Python is not built with them, so their run-time is preloaded, and libstdc++ too so that exceptions work.

@@ -1,78 +1,100 @@
-"""Check a GPU from a plain checkout: the value tests, then the benchmark, within a time limit.
+"""Check a GPU from a plain checkout in one short visit: the value tests, then the timings, each with its own deadline.
 
-Needs only torch, Triton, numpy, pytest and matplotlib. Results are saved as they come, most important first.
-With no GPU it rehearses every step on the CPU, with Triton's interpreter and one small shape.
+Needs only torch, Triton, numpy, pytest and matplotlib. It prints its tables, and writes tests.log, timings.json,
+timings.md and timings.png as it goes. With no GPU it rehearses every step on the CPU, in Triton's interpreter.
 """
 
 import argparse
+import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
+from . import report
 from .races import GPU_SHAPES
 
-TEST_FILES = ("triton", "values", "tensors", "derivatives", "training", "tracing")
+# Both lists begin with what tells the most, since a deadline cuts them from the end.
+TEST_FILES = ("gpu", "compiled", "training", "triton", "values", "tracing", "derivatives", "tensors")
+TELLING_RACES = ("tall×32", "network", "unet×32", "wide", "paper", "pde×32", "language", "helmholtz")
 PRECISIONS = {"float32": [], "bfloat16": ["--dtype", "bfloat16"], "tf32": ["--tf32"]}
 
 
-def start(name: str, arguments: list[str], out: Path) -> subprocess.Popen:
-    with (out / f"{name}.log").open("w") as log:
-        return subprocess.Popen([sys.executable, *arguments], stdout=log, stderr=subprocess.STDOUT)
+class Job(NamedTuple):
+    name: str
+    process: subprocess.Popen
+    log: Path
 
 
-def finish(name: str, process: subprocess.Popen, deadline: float, out: Path) -> bool:
+def start(name: str, arguments: list[str], scratch: Path) -> Job:
+    with (log := scratch / f"{name}.log").open("w") as file:
+        return Job(name, subprocess.Popen([sys.executable, *arguments], stdout=file, stderr=subprocess.STDOUT), log)
+
+
+def finish(job: Job, deadline: float, out: Path) -> bool:
     """Wait, say how it went, and return whether it passed. Running out of time is not passing."""
     try:
-        outcome = "FAILED" if process.wait(max(0, deadline - time.monotonic())) else "passed"
+        outcome = "FAILED" if job.process.wait(max(0, deadline - time.monotonic())) else "passed"
     except subprocess.TimeoutExpired:
-        process.kill()
+        job.process.kill()
         outcome = "OUT OF TIME"
-    last_lines = (out / f"{name}.log").read_text().strip().splitlines()[-1 if outcome == "passed" else -15 :]
-    print(f"{name}: {outcome}", *last_lines, sep="\n    ", flush=True)
+    text = job.log.read_text().strip()
+    with (out / "tests.log").open("a") as log:
+        log.write(f"===== {job.name}: {outcome}\n{text}\n")
+    print(f"{job.name}: {outcome}", *text.splitlines()[-1 if outcome == "passed" else -6 :], sep="\n    ", flush=True)
     return outcome == "passed"
+
+
+def run_tests(options: argparse.Namespace, scratch: Path) -> bool:
+    """Compiling takes the time, and it runs on the CPU, so shares run side by side. A hung test costs only its own."""
+    deadline, shares = time.monotonic() + options.test_seconds, min(os.cpu_count() or 1, 16)
+    arguments = ["-m", "pytest", "-v", "--tb=short", *[f"tests/test_{name}.py" for name in options.tests]]
+    arguments += ["-o", "faulthandler_timeout=120", "-o", "faulthandler_exit_on_timeout=true"]
+    jobs = [start(f"tests {k + 1}", [*arguments, f"--triton-share={k}/{shares}"], scratch) for k in range(shares)]
+    passed = [finish(job, deadline, options.out) for job in jobs]
+    return all(passed)
+
+
+def run_timings(options: argparse.Namespace, scratch: Path, races: list[str]) -> bool:
+    """One precision at a time, each in its share of the time that is left."""
+    deadline, passed, records = time.monotonic() + options.timing_seconds, True, []
+    for index, (precision, flags) in enumerate(PRECISIONS.items()):
+        seconds = (deadline - time.monotonic()) / (len(PRECISIONS) - index)
+        own_races = [race for race in races if precision != "bfloat16" or race in GPU_SHAPES or "," in race]
+        arguments = ["-m", "bench", *own_races, *flags, "--backend", "triton", "--training-only", "--seconds", "0.3"]
+        arguments += ["--out", str(scratch / precision), "--stop-after", str(0.75 * seconds)]
+        passed &= finish(start(precision, arguments, scratch), time.monotonic() + seconds, options.out)
+        if (saved := scratch / f"{precision}.json").exists():
+            results = json.loads(saved.read_text(encoding="utf-8"))
+            records += [{**record, "task": f"{record['task']}, {precision}"} for record in results["records"]]
+            report.save(options.out / "timings", {**results["about"], "command": "python -m bench.gpu_check"}, records)
+    print(f"\nA ratio is that contestant's time over ours: above 1, ours is faster.\n\n{report.tables(records)}")
+    return passed
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu_check", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results/gpu"), help="a folder")
-    parser.add_argument("--minutes", type=float, default=7.5)
-    options = parser.parse_args()
-    out, deadline, gpu = options.out, time.monotonic() + 60 * options.minutes, torch.cuda.is_available()
-    out.mkdir(parents=True, exist_ok=True)
+    parser.add_argument("--tests", nargs="*", default=TEST_FILES, choices=TEST_FILES, help="none skips the tests")
+    parser.add_argument("--test-seconds", type=float, default=220)
+    parser.add_argument("--timing-seconds", type=float, default=330, help="0 skips the timings")
+    options, gpu = parser.parse_args(), torch.cuda.is_available()
+    options.out.mkdir(parents=True, exist_ok=True)
+    (options.out / "tests.log").write_text("")
     print(torch.cuda.get_device_name() if gpu else "No GPU: a rehearsal, whose timings mean nothing.", flush=True)
     os.environ.update({"OMP_NUM_THREADS": "1"} if gpu else {"OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "1"})
 
-    # Compiling takes the time, and it runs on the CPU: so the tests run side by side, the longest files in shares.
-    jobs = {}
-    for name in TEST_FILES:
-        shares = 4 if gpu and name in ("triton", "values") else 1
-        for share in range(shares):
-            arguments = [
-                "-m",
-                "pytest",
-                "-q",
-                "--tb=short",
-                f"tests/test_{name}.py",
-                f"--triton-share={share}/{shares}",
-            ]
-            jobs[f"test_{name}_{share}"] = start(f"test_{name}_{share}", arguments, out)
-    passed = [finish(name, process, deadline, out) for name, process in jobs.items()]
-
-    # Timings run one at a time, each precision in its share of what time is left.
-    largest_first = sorted(GPU_SHAPES, key=lambda name: ("×" not in name and name != "wide", name))
-    for index, (name, flags) in enumerate(PRECISIONS.items()):
-        races = [*["network"] * (name == "float32"), *largest_first] if gpu else ["--shape", "20,3,2,4"]
-        now = time.monotonic()
-        budget = (deadline - now) / (len(PRECISIONS) - index)
-        arguments = ["-m", "bench", *races, *flags, "--backend", "triton", "--training-only", "--seconds", "0.3"]
-        arguments += ["--out", str(out / name), "--stop-after", str(budget - 15)]
-        passed.append(finish(name, start(name, arguments, out), deadline, out))
-    print(f"Logs, tables and plots are in {out}")
-    sys.exit(not all(passed))
+    races = list(dict.fromkeys([*TELLING_RACES, *GPU_SHAPES])) if gpu else ["--shape=20,3,2,4"]
+    with tempfile.TemporaryDirectory() as scratch:
+        tests_passed = not options.tests or run_tests(options, Path(scratch))
+        timings_passed = not options.timing_seconds or run_timings(options, Path(scratch), races)
+    print(f"Tests {'passed' if tests_passed else 'FAILED'}. The log, tables and plot are in {options.out}")
+    sys.exit(not (tests_passed and timings_passed))
 
 
 if __name__ == "__main__":

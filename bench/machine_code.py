@@ -4,7 +4,9 @@ The real launchers run, on tensors with no memory, so each kernel is specialised
 """
 
 import argparse
+import itertools
 import json
+import math
 import re
 import subprocess
 import tempfile
@@ -18,8 +20,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from pukan_triton.back_ends import triton as backend
-from pukan_triton.back_ends.contract import PLAIN, Terms, Wanted, output_shape
-from pukan_triton.back_ends.triton import tiles
+from pukan_triton.back_ends.protocol import PLAIN, Terms, Wanted, output_shape
+from pukan_triton.back_ends.triton import launch, tiles
+from pukan_triton.functional import table_of
 from pukan_triton.grid import Grid
 
 from . import sass
@@ -32,10 +35,10 @@ class Target(NamedTuple):
 
 
 TARGETS = {
-    "sm_80": Target(GPUTarget("cuda", 80, 32), tiles.Card(108, "tf32x3", True), 163 * 1024),
-    "sm_86": Target(GPUTarget("cuda", 86, 32), tiles.Card(82, "tf32x3", False), 99 * 1024),
-    "sm_90": Target(GPUTarget("cuda", 90, 32), tiles.Card(132, "tf32x3", True), 227 * 1024),
-    "gfx942": Target(GPUTarget("hip", "gfx942", 64), tiles.Card(304, "ieee", False), 64 * 1024),
+    "sm_80": Target(GPUTarget("cuda", 80, 32), tiles.nvidia_card((8, 0), 108), 163 * 1024),
+    "sm_86": Target(GPUTarget("cuda", 86, 32), tiles.nvidia_card((8, 6), 82), 99 * 1024),
+    "sm_90": Target(GPUTarget("cuda", 90, 32), tiles.nvidia_card((9, 0), 132), 227 * 1024),
+    "gfx942": Target(GPUTarget("hip", "gfx942", 64), tiles.Card(304, "ieee", False, is_ptx=False), 64 * 1024),
 }
 JET: Terms = ((0, 0), (1, 1), (2, 1), (2, 2))
 
@@ -61,20 +64,25 @@ CASES = [
     Case(8192, 32, 32, 4, "float32", "cubic"),
     Case(8192, 64, 64, 20, "float32"),
     Case(500, 35, 70, 20, "float32", "matern32"),
+    Case(8192, 12, 1, 20, "float16"),
+    Case(8192, 16, 16, 64, "bfloat16"),
     Case(8192, 32, 1, 4, "float16"),
     Case(8192, 32, 32, 8, "bfloat16"),
     Case(8192, 64, 64, 4, "bfloat16"),
+    Case(8192, 64, 64, 20, "bfloat16"),
+    Case(8192, 64, 64, 20, "tf32"),
     Case(8192, 128, 128, 8, "bfloat16"),
     Case(8192, 128, 128, 12, "tf32", "cubic"),
     Case(8192, 1024, 1024, 8, "bfloat16"),
     Case(1000, 12, 12, 20, "float32", "matern52", JET),
     Case(8192, 64, 64, 8, "float32", "gaussian", JET),
+    Case(8192, 32, 32, 8, "bfloat16", "gaussian", JET),
     Case(100, 40, 200, 8, "float32", "matern52", JET),
     Case(8192, 128, 128, 8, "float32", step_down=True),
 ]
 
 
-def compiled_kernels(case: Case, target: Target) -> list[Any]:
+def compiled_kernels(case: Case, target: Target, packed: bool) -> list[Any]:
     """What a forward and a backward call would launch."""
     dtype = torch.float32 if case.precision == "tf32" else getattr(torch, case.precision)
     torch.backends.cuda.matmul.fp32_precision = "tf32" if case.precision == "tf32" else "ieee"
@@ -96,9 +104,11 @@ def compiled_kernels(case: Case, target: Target) -> list[Any]:
     triton.runtime.driver.set_active(driver)
     x, weight = empty(case.rows, case.inputs), empty(case.outputs, case.inputs, case.centres)
     s = None if case.terms == PLAIN else empty(len(case.terms), *x.shape)
-    grid = Grid.create(case.inputs, case.centres, case.basis)
+    grid = table_of(Grid.create(case.inputs, case.centres, case.basis), case.inputs, weight)
+    launch.variants.cache_clear()  # they follow from the patched card and choices
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(backend, "PACK_FROM_ROWS", 0 if packed else math.inf),
         mock.patch.object(tiles, "card", lambda device: target.card),
         mock.patch.object(tiles, "choices", lambda *args: choices(*args)[-1 if case.step_down else 0 :]),
     ):
@@ -111,13 +121,19 @@ def compiled_kernels(case: Case, target: Target) -> list[Any]:
 def describe(kernel: Any) -> dict[str, Any]:
     facts = {
         "kernel": kernel.name,
-        "fused": kernel.src.signature.get("weight") != "constexpr",
         "shared": kernel.metadata.shared,
     }
     if "amdgcn" in kernel.asm:
         code = kernel.asm["amdgcn"]
         registers, spilled = (int(re.findall(rf"\.vgpr_{name}:\s*(\d+)", code)[0]) for name in ("count", "spill_count"))
-        return {**facts, "registers": registers, "spilled": spilled, "tensor_cores": "v_mfma" in code, "loop": {}, "hazards": []}
+        return {
+            **facts,
+            "registers": registers,
+            "spilled": spilled,
+            "tensor_cores": "v_mfma" in code,
+            "loop": {},
+            "hazards": [],
+        }
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
@@ -138,27 +154,27 @@ def describe(kernel: Any) -> dict[str, Any]:
     }
 
 
-def survey(targets: list[str], cases: list[Case]) -> Iterator[dict[str, Any]]:
-    for name in targets:
-        for case in cases:
-            for kernel in compiled_kernels(case, TARGETS[name]):
-                yield {"target": name, "case": str(case), **describe(kernel)}
+def survey(targets: list[str], cases: list[Case], both_layouts: bool = False) -> Iterator[dict[str, Any]]:
+    for name, case in itertools.product(targets, cases):
+        usual = case.rows >= backend.PACK_FROM_ROWS
+        for packed in (usual, not usual) if both_layouts else (usual,):
+            for kernel in compiled_kernels(case, TARGETS[name], packed):
+                yield {"target": name, "case": f"{case}{', packed' * packed}", **describe(kernel)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.machine_code", description=__doc__)
     parser.add_argument("--target", choices=list(TARGETS), action="append", help="default: sm_90")
     parser.add_argument("--json", action="store_true", help="print one JSON object for each kernel")
+    parser.add_argument("--both-layouts", action="store_true", help="with the weight packed and not, whatever the rows")
     options = parser.parse_args()
     if triton.knobs.runtime.interpret:
         parser.error("unset TRITON_INTERPRET: the interpreter compiles nothing")
-    for facts in survey(options.target or ["sm_90"], CASES):
+    for facts in survey(options.target or ["sm_90"], CASES, options.both_layouts):
         mix = " ".join(f"{op} {count}" for op, count in list(facts["loop"].items())[:12])
         text = "{target}  {case}  {kernel}: {registers} registers, {spilled} spilled, {shared} B shared".format(**facts)
-        print(
-            json.dumps(facts) if options.json else f"{text}\n    loop of {sum(facts['loop'].values())}: {mix}",
-            flush=True,
-        )
+        lines = [text, f"loop of {sum(facts['loop'].values())}: {mix}", *[f"RACE: {h}" for h in facts["hazards"]]]
+        print(json.dumps(facts) if options.json else "\n    ".join(lines), flush=True)
 
 
 if __name__ == "__main__":

@@ -73,6 +73,7 @@ def layer_races(name: str, shape: Shape, settings: Settings) -> Iterator[Race]:
         *shape[1:],
         basis=settings.basis,
         scale=settings.scale,
+        domain=(0, 1),
         base_activation=nn.SiLU() if settings.base_branch else None,
         init="fan_in",
         backend=settings.backend,
@@ -113,7 +114,7 @@ def layer_races(name: str, shape: Shape, settings: Settings) -> Iterator[Race]:
 
 def network_races(settings: Settings) -> Iterator[Race]:
     """A training step of the paper's network, without the optimiser."""
-    network = PUKAN([2, 12, 12, 1], backend=settings.backend, **settings.factory)
+    network = PUKAN([2, 12, 12, 1], domain=(0, 1), init="paper", backend=settings.backend, **settings.factory)
     x, target = torch.rand(1000, 2, **settings.factory), torch.rand(1000, 1, **settings.factory)
     models: list[tuple[str, Role, Any]] = [(network.layers[0].backend_for(x), "ours", network)]  # type: ignore[operator]
     for layout, axis in LAYOUTS.items():
@@ -130,7 +131,9 @@ def network_races(settings: Settings) -> Iterator[Race]:
 
 def pde_races(basis: str, points: int, settings: Settings) -> Iterator[Race]:
     """A loss-and-gradient step on the residual of the Helmholtz equation."""
-    network = PUKAN([2, 12, 12, 1], basis=basis, backend=settings.backend, **settings.factory)
+    network = PUKAN(
+        [2, 12, 12, 1], domain=(0, 1), init="paper", basis=basis, backend=settings.backend, **settings.factory
+    )
     x, source = torch.rand(points, 2, **settings.factory), torch.randn(points, 1, **settings.factory)
 
     def nested(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,14 +5,14 @@ import platform
 import re
 import statistics
 from datetime import date
-from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from matplotlib.figure import Figure
 
-from pukan_triton.table import table
+from pukan_triton.__main__ import versions
+from pukan_triton.tools.markdown import table
 
 Record = dict[str, Any]
 
@@ -34,13 +34,12 @@ def environment(device: torch.device) -> Record:
     cpu_info = Path("/proc/cpuinfo")
     cpu = re.findall(r"model name\s*: (.*)", cpu_info.read_text()) if cpu_info.exists() else []
     cpu_name = f"{cpu[0] if cpu else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
-    installed = {package.name: package.version for package in metadata.distributions()}
     return {
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name,
         "threads": torch.get_num_threads(),
         "date": date.today().isoformat(),
         "python": platform.python_version(),
-        **{name: installed[name] for name in ("pukan_triton", "torch", "triton", "inkan") if name in installed},
+        **versions("pukan_triton", "torch", "triton", "inkan"),
     }
 
 

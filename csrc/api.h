@@ -1,4 +1,4 @@
-// The C interface, which pukan_triton/back_ends/native/fused.py mirrors. back_ends/contract.py defines what it
+// The C interface, which pukan_triton/back_ends/native/library.py mirrors. back_ends/protocol.py defines what it
 // computes.
 #pragma once
 
@@ -7,8 +7,8 @@
 namespace pukan {
 
 constexpr int kMaxOrder = 3;
-enum Family : Index { kGaussian, kMatern, kCubic };
-enum Route : Index { kDense, kEdges, kBand, kFlat };  // see the headers of these names
+constexpr int kPieces = 4;                                     // of a number in a grid table
+enum Route : Index { kDense, kEdges, kBand, kFlat, kStored };  // see the headers of these names
 
 // torch's `torch_parallel_for`, so that the kernels run on its thread pool.
 using ParallelFor = std::int32_t (*)(Index begin, Index end, Index grain, void (*body)(Index, Index, void*), void*);
@@ -19,30 +19,35 @@ struct Term {
 
 // What stays the same from call to call.
 struct Plan {
-  Family family;
+  Index family;  // from `pukan_family`
   Route route;
   Index centres;
   Index window;  // centres evaluated for each input: all of them, except on the band route
   Index normalize, is_double, inputs, outputs, channels, term_count;
   Index order;  // the highest derivative that the call needs
   double scale, guard, reach;
-  double rate, polynomials[kMaxOrder + 1][3];  // Matérn
+  double constants[3];  // the basis's own
   const Term* terms;
-  const void* bounds;  // (2, inputs): lo and hi - lo
   ParallelFor parallel_for;
 };
 
 // One call's tensors, contiguous unless strides are given. Absent inputs and unwanted results are null.
 struct Tensors {
-  Index threads, rows;
+  Index threads, rows, x_row_stride, x_input_stride;
   const void* x;
-  Index x_strides[2];
-  const void *weight, *s, *v;
-  Index v_strides[3];
-  void *y, *dx, *dweight, *ds;
+  const void* bounds;  // (kPieces, 2, inputs), in the grid table
+  const void *weight, *s, *v, *z;
+  void *y, *features, *dx, *dweight, *ds;
+  Index v_channel_stride, v_row_stride, v_output_stride;
 };
 
 }  // namespace pukan
 
-// Computes y if it is given, and otherwise the gradients. Returns 0, or 1 when out of memory.
-extern "C" __attribute__((visibility("default"))) int pukan_run_v1(const pukan::Plan*, const pukan::Tensors*);
+#define PUKAN_API extern "C" __attribute__((visibility("default")))
+
+// Whether the caller's mirrors of Plan and Tensors have the right sizes.
+PUKAN_API int pukan_has_sizes(int plan, int tensors);
+// The number of the profile with this name, or -1.
+PUKAN_API int pukan_family(const char* name);
+// Computes the results that are not null. Returns 0, or 1 when out of memory.
+PUKAN_API int pukan_run(const pukan::Plan*, const pukan::Tensors*);

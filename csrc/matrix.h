@@ -44,11 +44,6 @@ class Buffer : public Matrix<T> {
   ~Buffer() { ::operator delete(this->data, kLine); }
 };
 
-template <class T>
-void clear(Matrix<T> matrix, Index rows, Index columns) {
-  for (Index r = 0; r < rows; ++r) std::fill_n(matrix[r], columns, T(0));
-}
-
 // to = from, in rows that are padded with zeros to whole vectors.
 template <class T>
 void copy_padded(Strided<T> from, Matrix<T> to, Index rows, Index columns) {

@@ -8,6 +8,7 @@
 #include "edges.h"
 #include "flat.h"
 #include "passes.h"
+#include "stored.h"
 
 namespace pukan {
 namespace {
@@ -109,7 +110,8 @@ void run(const Plan& plan, const Tensors& tensors) {
     const PartialSums<T> dweight(tensors.dweight, weight_size, row_parts);
     share([&](Range rows, Range inputs, Index row_part, Index) {
       constexpr std::array kPasses{gradient_pass<DenseGradients<T>, T>, gradient_pass<EdgesGradients<T>, T>,
-                                   gradient_pass<BandGradients<T>, T>, gradient_pass<FlatGradients<T>, T>};
+                                   gradient_pass<BandGradients<T>, T>, gradient_pass<FlatGradients<T>, T>,
+                                   gradient_pass<Stored<T>, T>};
       kPasses[plan.route](plan, tensors, rows, inputs, dweight.part(row_part));
     });
     dweight.add_up(plan, threads);
@@ -119,7 +121,19 @@ void run(const Plan& plan, const Tensors& tensors) {
 }  // namespace
 }  // namespace pukan
 
-int pukan_run_v1(const pukan::Plan* plan, const pukan::Tensors* tensors) {
+int pukan_has_sizes(int plan, int tensors) { return plan == sizeof(pukan::Plan) && tensors == sizeof(pukan::Tensors); }
+
+int pukan_family(const char* name) {
+  int found = -1;
+  for (int index = 0; index < pukan::kFamilies; ++index) {
+    pukan::with_constant<0, pukan::kFamilies - 1>(index, [&](auto family) {
+      if (!std::strcmp(name, std::tuple_element_t<family, pukan::Profiles<float, 0>>::kName)) found = family;
+    });
+  }
+  return found;
+}
+
+int pukan_run(const pukan::Plan* plan, const pukan::Tensors* tensors) {
   try {
     plan->is_double ? pukan::run<double>(*plan, *tensors) : pukan::run<float>(*plan, *tensors);
     return 0;

@@ -60,8 +60,8 @@ class Tile {
   }
 
   Strided<T> v(Index channel) const {
-    const Index* strides = tensors.v_strides;
-    return {static_cast<const T*>(tensors.v) + channel * strides[0] + rows.begin * strides[1], strides[1], strides[2]};
+    const T* start = static_cast<const T*>(tensors.v) + channel * tensors.v_channel_stride;
+    return Strided<T>{start, tensors.v_row_stride, tensors.v_output_stride}.from(rows.begin, 0);
   }
 
   // Of the input evaluated last. The orders lie side by side.
@@ -72,11 +72,12 @@ class Tile {
   void evaluate(Index i, Matrix<T> values) {
     Features<T> out{{values}, first_.data, totals_};
     for (Index n = 1; n <= plan.order; ++n) out.psi[n] = psi(n);
-    pukan::evaluate(plan, inputs.begin + i, x_[i], rows.size(), out);
+    const Domain<T> domain(static_cast<const T*>(tensors.bounds) + inputs.begin + i, plan.inputs);
+    pukan::evaluate(plan, domain, x_[i], rows.size(), out);
   }
 
   void load_inputs() {
-    const Strided<T> x{static_cast<const T*>(tensors.x), tensors.x_strides[0], tensors.x_strides[1]};
+    const Strided<T> x{static_cast<const T*>(tensors.x), tensors.x_row_stride, tensors.x_input_stride};
     load_transposed(x.from(rows.begin, inputs.begin), x_, inputs.size());
     for (Index term = 0; tensors.s && term < plan.term_count; ++term) {
       const Strided<T> s{static_cast<const T*>(tensors.s), plan.inputs};

@@ -1,13 +1,14 @@
 """The partition-of-unity Gaussian KAN layer (arXiv 2604.23599) on fused Triton and CPU kernels."""
 
-from .analysis import diagnose, scale_interval
 from .functional import pukan
 from .layer import PUKANLayer
 from .migration.accelerating import accelerate
 from .migration.converting import convert
 from .network import PUKAN
 from .pde import derivatives
-from .plotting import plot_edges
+from .tools.diagnosis import diagnose
+from .tools.plotting import plot_edges
+from .tools.scales import scale_interval
 
 __all__ = [
     "PUKAN",

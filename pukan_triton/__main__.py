@@ -1,5 +1,6 @@
 """`python -m pukan_triton`: what is installed, which back ends work, and how well."""
 
+import itertools
 import platform
 import time
 from importlib import metadata
@@ -7,8 +8,8 @@ from importlib import metadata
 import torch
 
 from . import PUKAN, back_ends
-from .fitting import relative_error
-from .table import table
+from .fitting.least_squares import relative_error
+from .tools.markdown import table
 
 _STEPS = 200
 
@@ -31,10 +32,15 @@ def _train(backend: str, device: torch.device, steps: int) -> tuple[float, float
     return relative_error(model(x), exact(x.cpu().double())), rmse, sorted(times)[steps // 2]
 
 
-def main() -> None:
+def versions(*packages: str) -> dict[str, str]:
+    """Of those that are installed."""
     installed = {package.name.replace("-", "_"): package.version for package in metadata.distributions()}
-    versions = [f"{name} {installed.get(name, 'not installed')}" for name in ("pukan_triton", "torch", "triton")]
-    print(f"{', '.join(versions)}, Python {platform.python_version()}")
+    return {name: installed[name] for name in packages if name in installed}
+
+
+def main() -> None:
+    found = {**versions("pukan_triton", "torch", "triton", "triton_rocm"), "Python": platform.python_version()}
+    print(", ".join(f"{name} {version}" for name, version in found.items()))
     cpu = torch.device("cpu")
     best = torch.device("cuda") if torch.cuda.is_available() else cpu
     gpu = torch.cuda.get_device_name() if best != cpu else "none"
@@ -44,9 +50,10 @@ def main() -> None:
     baselines: dict[torch.device, float] = {}
     rows = [("back end", "device", "error against float64", "fit RMSE", "ms a step", "× the reference")]
     reasons = []
-    for backend, device in dict.fromkeys([("reference", cpu), ("native", cpu), ("reference", best), ("triton", best)]):
+    names = sorted(set(back_ends.NAMES) - {"auto"}, key=lambda name: (name != back_ends.FALLBACK, name))
+    for device, backend in itertools.product(dict.fromkeys([cpu, best]), names):
         if reason := back_ends.obstacle(backend, device, torch.float32):
-            reasons.append(f"{backend} does not work here: {reason}")
+            reasons.append(f"{backend} does not work on {device}: {reason}")
             continue
         interpreted = (backend, device) == ("triton", cpu)
         error, rmse, seconds = _train(backend, device, 1 if interpreted else _STEPS)

@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import back_ends, checkpoint, functional
-from .domain import fitted_domain
-from .grid import Domain, Grid, checked_count
-from .refining import refined
+from . import back_ends, ops
+from .fitting.refining import refined
+from .functional import Base, formula
+from .grid import Domain, Grid
+from .grid.module import GridModule
+from .grid.ranges import fitted_domain
+from .grid.settings import checked_count
+from .ops.dispatch import DTYPES, MAX_FEATURES
 
 INITS = ("paper", "fan_in")
 
 
-class PUKANLayer(nn.Module):
+class PUKANLayer(GridModule):
     """A Kolmogorov-Arnold layer from (*, in_features) to (*, out_features), on a partition-of-unity basis.
 
         y[o]  = sum_i sum_g weight[o, i, g] * psi_g(x[i])  (+ base_weight[o, i] * base_activation(x[i]) + bias[o])
@@ -52,13 +55,13 @@ class PUKANLayer(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.in_features = checked_count("in_features", in_features, 1, functional.MAX_FEATURES)
-        self.out_features = checked_count("out_features", out_features, 1, functional.MAX_FEATURES)
-        self.grid = Grid.create(in_features, num_centers, basis, scale, domain, normalize, guard)
+        self.in_features = checked_count("in_features", in_features, 1, MAX_FEATURES)
+        self.out_features = checked_count("out_features", out_features, 1, MAX_FEATURES)
+        grid = Grid.create(in_features, num_centers, basis, scale, domain, normalize, guard)
         self.backend = back_ends.checked_name(backend)
         if init not in INITS:
             raise ValueError(f"init must be one of {', '.join(INITS)}; got {init!r}")
-        if dtype is not None and dtype not in functional.DTYPES:
+        if dtype is not None and dtype not in DTYPES:
             raise ValueError(f"dtype must be float32, float64, bfloat16 or float16; got {dtype!r}")
         if base_activation is not None and (isinstance(base_activation, type) or not callable(base_activation)):
             raise ValueError(f"base_activation must be a function or module such as nn.SiLU(); got {base_activation!r}")
@@ -71,9 +74,11 @@ class PUKANLayer(nn.Module):
         self.weight = parameter(out_features, in_features, num_centers)
         self.base_weight = None if base_activation is None else parameter(out_features, in_features)
         self.bias = parameter(out_features) if bias else None
+        self._register_grid(grid, domain is not None, self.weight)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        self.set_grid(self._set_grid, self._set_chosen)
         fan_in = self.in_features
         std = 1 / (fan_in * self.num_centers) if self.init == "paper" else 0.5 / math.sqrt(fan_in)
         nn.init.normal_(self.weight, std=std)
@@ -83,41 +88,41 @@ class PUKANLayer(nn.Module):
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = functional.apply(x, self.weight, self.grid, self.backend)
-        return functional.add_base(y, x, self.base_activation, self.base_weight, self.bias)
+        return formula(x, None, self._sum_edges, self._base())
+
+    def _sum_edges(self, z: Tensor) -> Tensor:
+        return ops.apply(z, self.weight, self.table_for_call(), self.backend)
+
+    def _base(self) -> Base:
+        return Base(self.base_activation, self.base_weight, self.bias)
 
     def backend_for(self, x: Tensor) -> str:
         """The name of the back end that a call on x would use."""
-        return functional.backend_for(x, self.weight, self.grid, self.backend)
+        return ops.backend_for(x, self.weight, self.table_for_call(), self.backend)
 
     def fit_domain(self, x: Tensor) -> "PUKANLayer":
         """Set each input's domain to its range in x. Call it before training, and on every rank of a process group."""
-        domain = fitted_domain(self.basis_input(x), self.in_features)
-        self.grid = Grid.create(
-            self.in_features, self.num_centers, self.basis, self.scale, domain, self.normalize, self.guard
-        )
+        ops.check_input(x, self.in_features)
+        self.set_grid(self.grid.on_range(*fitted_domain(self.basis_input(x), self.in_features).T))
         return self
-
-    def basis_input(self, x: Tensor) -> Tensor:
-        """What the basis receives for the input x. A converted layer may put a LayerNorm here."""
-        return x
 
     def features(self, x: Tensor) -> Tensor:
         """psi at x, (*, I, G): the layer is linear in these."""
-        return functional.features(self.basis_input(x), self.weight, self.grid, self.backend)
+        return ops.features(self.basis_input(x), self.weight, self.table_for_call(), self.backend)
 
     def kernel(self, x: Tensor, z: Tensor) -> Tensor:
         """K[n, m] = sum_i psi(x[n, i]) · psi(z[m, i]), for x (N, I) and z (M, I)."""
         as_weight = self.features(z).reshape(-1, self.in_features, self.num_centers)
-        return functional.apply(self.basis_input(x), as_weight, self.grid, self.backend)
+        return ops.apply(self.basis_input(x), as_weight, self.table_for_call(), self.backend)
 
     def edges(self, t: Tensor) -> Tensor:
         """Every edge's curve, base branch included, (len(t), O, I). t is one list of points, or (T, I) for one each."""
-        t = torch.as_tensor(t).to(self.weight)
+        t = torch.as_tensor(t, dtype=self.weight.dtype, device=self.weight.device)
         t = t.unsqueeze(1).expand(-1, self.in_features) if t.dim() == 1 else t
         if t.dim() != 2:
             raise ValueError(f"t must have shape (points,) or (points, {self.in_features}); got {tuple(t.shape)}")
-        curves = torch.einsum("tig,oig->toi", functional.features(t, self.weight, self.grid, self.backend), self.weight)
+        features = ops.features(t, self.weight, self.table_for_call(), self.backend)
+        curves = torch.einsum("tig,oig->toi", features, self.weight)
         if self.base_activation is None or self.base_weight is None:
             return curves
         return curves + self.base_activation(t.clone()).unsqueeze(1) * self.base_weight
@@ -133,73 +138,11 @@ class PUKANLayer(nn.Module):
         """A copy on a finer grid, with the same function to 1e-3 on the domain and on x; or an error."""
         return refined([self], num_centers, x)[0]
 
-    def replace_grid(self, grid: Grid, weight: Tensor) -> None:
-        """Take a new grid and the weight that goes with it. The `Parameter` object stays the same."""
-        self.weight.grad = None
-        # Autograd remembers a leaf's shape while an old graph is alive, and forgets it only on a change of dtype.
-        self.weight.data = weight.new_empty(0, dtype=torch.complex64)
-        self.grid, self.weight.data = grid, weight
-
-    @property
-    def num_centers(self) -> int:
-        return self.grid.num_centers
-
-    @property
-    def basis(self) -> str:
-        return self.grid.basis
-
-    @property
-    def scale(self) -> float:
-        return self.grid.scale
-
-    @property
-    def eps(self) -> float:
-        """The paper's shape parameter: the scale as a share of the domain."""
-        return self.scale / (self.num_centers - 1)
-
-    @property
-    def domain(self) -> tuple[float, float] | tuple[tuple[float, float], ...]:
-        return self.grid.domain[0] if len(self.grid.domain) == 1 else self.grid.domain
-
-    @property
-    def normalize(self) -> bool:
-        return self.grid.normalize
-
-    @property
-    def guard(self) -> float:
-        return self.grid.guard
-
     def extra_repr(self) -> str:
-        domain = self.domain if len(self.grid.domain) == 1 else "per input"
-        return (
-            f"{self.in_features}, {self.out_features}, num_centers={self.num_centers}, basis={self.basis!r}, "
-            f"scale={self.scale:g}, domain={domain}, normalize={self.normalize}, bias={self.bias is not None}"
-        )
-
-    def get_extra_state(self) -> Tensor:
-        return checkpoint.encode(self.grid, self.in_features)
-
-    def set_extra_state(self, state: Any) -> None:
-        self.grid = checkpoint.decode(state, self.in_features)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        # Weights mean nothing on another grid, so load both or neither, under strict=False too.
-        errors: list[str] = args[-1]
+        sizes = f"{self.in_features}, {self.out_features}, num_centers={self.num_centers}, bias={self.bias is not None}"
         try:
-            self._check_saved_grid(state_dict, prefix)
+            grid = self.grid
         except ValueError as error:
-            errors.append(f"{prefix}_extra_state: {error}")
-        else:
-            super()._load_from_state_dict(state_dict, prefix, *args)
-
-    def _check_saved_grid(self, state_dict: dict[str, Any], prefix: str) -> None:
-        weight = state_dict.get(prefix + "weight")
-        if prefix + "_extra_state" not in state_dict:
-            if weight is not None:
-                raise ValueError("missing, so the weight's grid is unknown; to set it alone, use layer.weight.copy_")
-            return
-        saved = checkpoint.decode(state_dict[prefix + "_extra_state"], self.in_features)
-        if saved.num_centers != self.num_centers:
-            raise ValueError(f"the checkpoint has {saved.num_centers} centres, and the layer {self.num_centers}")
-        if weight is not None and weight.shape != self.weight.shape:
-            raise ValueError(f"its weight has shape {tuple(weight.shape)}, and the layer's {tuple(self.weight.shape)}")
+            return f"{sizes}, {error}"
+        domain = grid.domain[0] if len(grid.domain) == 1 else "per input"
+        return f"{sizes}, basis={grid.basis!r}, scale={grid.scale:g}, domain={domain}, normalize={grid.normalize}"

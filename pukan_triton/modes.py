@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Literal, TypeVar, cast
 
@@ -24,21 +25,50 @@ def current(*tensors: Tensor | None) -> Mode:
     "plain ops": only standard ops are right. Through a custom op or Function, torch.func and forward-mode AD
     can give silent zeros, and an exported graph would need this package.
     """
-    # torch 2.11's compiler folds `is_exporting()` to True even when it is not exporting; the flag is right.
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return "plain ops"
-    if torch.compiler._is_exporting_flag:
-        return "plain ops"
-    if torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack():
-        return "traced"
-    if torch._C._get_tracing_state():
-        return "plain ops"
-    for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _ORDINARY or torch._C._functorch.is_legacy_batchedtensor(tensor)
-        ):
+    try:
+        # torch 2.11's compiler folds `is_exporting()` to True even when it is not exporting; the flag is right.
+        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
             return "plain ops"
+        if torch.compiler._is_exporting_flag:
+            return "plain ops"
+        if torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack():
+            return "traced"
+        if torch._C._get_tracing_state():
+            return "plain ops"
+        for tensor in tensors:
+            if tensor is not None and (
+                type(tensor) not in _ORDINARY or torch._C._functorch.is_legacy_batchedtensor(tensor)
+            ):
+                return "plain ops"
+    except AttributeError as missing:  # a later torch may drop a private name, and plain ops are right in every mode
+        if not torch.compiler.is_dynamo_compiling():
+            warnings.warn(f"pukan_triton uses its slower PyTorch reference with this torch: {missing}", stacklevel=1)
+        return "plain ops"
     return "eager"
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether Python can get at the tensor's values: it is not being traced, and is not meta, fake or wrapped."""
+    if torch.compiler.is_dynamo_compiling() or type(tensor) not in _ORDINARY:
+        return False
+    try:
+        return tensor.data_ptr() != 0
+    except RuntimeError:  # torch.func's wrappers have no memory
+        return False
+
+
+def on_host(tensor: Tensor) -> bool:
+    """Whether its values can be read at no cost."""
+    return has_values(tensor) and tensor.is_cpu
+
+
+def can_wait_for(tensor: Tensor) -> bool:
+    """Whether its values can be fetched now with ordinary ops, even if that means waiting for a device."""
+    return has_values(tensor) and current() == "eager" and not is_captured(tensor)
+
+
+def is_captured(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def engine_wants(node: torch.autograd.graph.Node | None) -> bool:
@@ -48,7 +78,7 @@ def engine_wants(node: torch.autograd.graph.Node | None) -> bool:
     """
     try:
         return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
-    except RuntimeError:  # raised for a leaf that `autograd.grad` was asked for
+    except (RuntimeError, AttributeError):  # raised for a leaf that `autograd.grad` was asked for
         return True
 
 
@@ -89,3 +119,25 @@ def uncompiled() -> Iterator[None]:
     """Run compiled modules eagerly: compiled code ignores new hooks, and has no double backward."""
     with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext():
         yield
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eager eval mode for a while; each submodule then gets its own mode back."""
+    before = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        with uncompiled():
+            yield
+    finally:
+        for module, training in before:
+            module.training = training
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    kind = device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
+    return contextlib.nullcontext() if autocast_dtype(device) is None else torch.autocast(device.type, enabled=False)

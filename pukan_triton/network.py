@@ -7,11 +7,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from . import functional, modes
-from .domain import check_unit_domain
+from . import modes, ops
+from .fitting.refining import refined
 from .grid import Domain
+from .grid.ranges import check_unit_domain
 from .layer import PUKANLayer
-from .refining import refined
 
 
 class PUKAN(nn.Module):
@@ -50,7 +50,7 @@ class PUKAN(nn.Module):
             for k in range(depth)
         )
         # Fitting a domain or loading a checkpoint replaces the grid, and so ends the check.
-        self._unchecked_grid = self._layers[0].grid if domain is None else None
+        self._unchecked_grid = self._layers[0]._set_grid if domain is None else None
 
     @property
     def _layers(self) -> list[PUKANLayer]:
@@ -59,12 +59,12 @@ class PUKAN(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         self.check_first_batch(x)
         *hidden, last = self.layers
-        if functional.autocast_dtype(x.device) is None:
+        if modes.autocast_dtype(x.device) is None:
             for layer in hidden:
                 x = layer(x)
         elif hidden:
             # A hidden value is the next layer's position on its grid: bfloat16 is off by a tenth of a spacing.
-            with functional.without_autocast(x.device):
+            with modes.without_autocast(x.device):
                 if x.dtype in (torch.bfloat16, torch.float16):
                     x = x.to(self._layers[0].weight.dtype)
                 for layer in hidden:
@@ -75,11 +75,11 @@ class PUKAN(nn.Module):
         """With the default domain, raise or warn once if a training batch misses it."""
         if self._unchecked_grid is None and isinstance(x, Tensor):
             return
-        functional.check_input(x, self._layers[0].in_features)
+        ops.check_input(x, self._layers[0].in_features)
         if modes.current(x) != "eager" or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
             return
         if self.training and torch.is_grad_enabled() and x.is_floating_point() and x.numel() and not x.is_meta:
-            if self._layers[0].grid is self._unchecked_grid:
+            if self._layers[0]._set_grid is self._unchecked_grid:
                 check_unit_domain(x)
             self._unchecked_grid = None
 

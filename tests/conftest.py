@@ -17,8 +17,12 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if share := config.getoption("--triton-share"):
         first, step = map(int, share.split("/"))
-        parameters = {item: item.callspec.params for item in items if hasattr(item, "callspec")}
-        items[:] = [item for item, given in parameters.items() if given.get("backend") == "triton"][first::step]
+        items[:] = [item for item in items if _runs_on_the_gpu(item)][first::step]
+
+
+def _runs_on_the_gpu(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return parameters.get("backend") == "triton" or item.get_closest_marker("gpu")
 
 
 @pytest.fixture(autouse=True)
@@ -33,6 +37,13 @@ def poisoned():
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(before)
+
+
+@pytest.fixture
+def tf32():
+    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+    yield
+    torch.backends.cuda.matmul.fp32_precision = before
 
 
 @pytest.fixture(params=["reference", "native", "triton"])
@@ -51,7 +62,7 @@ def kernel_calls(backend, monkeypatch):
     """The arguments of each call that reaches the back end, by primitive."""
     calls = collections.defaultdict(list)
     module = back_ends.load(backend)
-    for name in ("forward", "gradients"):
+    for name in ("forward", "gradients", "expand", "contract"):
         primitive = getattr(module, name)
 
         def recorded(*args, name=name, primitive=primitive):

@@ -4,7 +4,9 @@ import torch
 
 from pukan_triton import back_ends
 from pukan_triton.back_ends import reference
-from pukan_triton.back_ends.contract import PLAIN, Wanted, channel_count, highest_order, output_shape
+from pukan_triton.back_ends.protocol import PLAIN, Wanted, channel_count, highest_order, output_shape
+from pukan_triton.functional import table_of
+from pukan_triton.grid import Grid
 
 from .accuracy import assert_as_accurate
 
@@ -19,6 +21,8 @@ def operands(grid, rows, inputs, outputs, terms, dtype, device="cpu"):
     last = grid.num_centers - 1
     cell = (torch.rand(rows, inputs, dtype=torch.float64) * 1.4 - 0.2).mul(last).floor()
     x = lo + (hi - lo) * (cell + 0.01 + 0.98 * torch.rand(rows, inputs)) / last
+    t = (x.to(dtype) - lo) / (hi - lo) * last
+    x = x.where((t - t.round()).abs() > 1e-3, lo)  # a half type can round x onto a centre
     weight = torch.randn(outputs, inputs, grid.num_centers)
     s = None if terms is PLAIN else torch.randn(len(terms), rows, inputs)
     v = torch.randn(channel_count(terms), rows, outputs).view(output_shape(x, weight, s, terms))
@@ -26,7 +30,7 @@ def operands(grid, rows, inputs, outputs, terms, dtype, device="cpu"):
 
 
 def results(module, x, weight, s, v, grid, terms, wanted=ALL):
-    wanted = wanted._replace(s=wanted.s and s is not None)
+    wanted, grid = wanted._replace(s=wanted.s and s is not None), table_of(grid, x.shape[1], weight)
     gradients = module.gradients(x, weight, s, v, grid, terms, wanted) if any(wanted) else [None] * 3
     return dict(zip(["y", "dx", "dweight", "ds"], [module.forward(x, weight, s, grid, terms), *gradients], strict=True))
 
@@ -50,3 +54,8 @@ def assert_primitives_right(backend, tensors, grid, terms, wanted=ALL):
             )
         else:
             assert_as_accurate(result, rounded[name], exact[name], name)
+
+
+def check_triton(device, rows, inputs, outputs, centres, terms=PLAIN, dtype=torch.float32, wanted=ALL, **keywords):
+    grid = Grid.create(inputs, centres, domain=[(-1 - i, 2) for i in range(inputs)], **keywords)
+    assert_primitives_right("triton", operands(grid, rows, inputs, outputs, terms, dtype, device), grid, terms, wanted)

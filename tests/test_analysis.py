@@ -10,7 +10,7 @@ from examples.franke import franke, halton
 from pukan_triton import PUKAN, PUKANLayer, diagnose, plot_edges, scale_interval
 from pukan_triton.back_ends import reference
 from pukan_triton.bases import BASES
-from pukan_triton.fitting import relative_error
+from pukan_triton.fitting.least_squares import relative_error
 
 matplotlib.use("agg")
 
@@ -35,10 +35,15 @@ def test_the_intervals_ends_meet_their_rules(basis):
     assert torch.linalg.cond(features) == pytest.approx(3e3, rel=0.05)
 
 
+def test_a_long_grids_condition_number_is_close_to_the_true_one():
+    layer, x = PUKANLayer(1, 1, 600, domain=(0, 1), dtype=torch.float64), torch.rand(20000, 1, dtype=torch.float64)
+    assert diagnose(layer, x)[0].condition == pytest.approx(torch.linalg.cond(layer.features(x)[:, 0]).item(), rel=0.3)
+
+
 def test_features_kernel_and_edges_describe_the_layer():
     layer = PUKANLayer(2, 3, 7, domain=[(0, 1), (-2, 2)], base_activation=nn.SiLU(), init="fan_in")
     x, z = torch.randn(4, 5, 2), torch.randn(6, 2)
-    torch.testing.assert_close(layer.features(x), reference.features(x, layer.grid)[0])
+    torch.testing.assert_close(layer.features(x), reference.features(x, layer.table_for_call())[0])
     torch.testing.assert_close(layer.kernel(x[0], z), layer.features(x[0]).flatten(1) @ layer.features(z).flatten(1).T)
     torch.testing.assert_close(layer.edges(z).sum(-1), layer(z))
     torch.testing.assert_close(layer.edges(z[:, 0]), layer.edges(z[:, :1].expand(6, 2)))

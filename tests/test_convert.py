@@ -12,7 +12,7 @@ from torch import nn
 
 from bench.stand_ins import EfficientKANStandIn, FastKANStandIn, PaperStandIn, stack
 from pukan_triton import PUKAN, PUKANLayer, accelerate, convert
-from pukan_triton.fitting import relative_error
+from pukan_triton.fitting.least_squares import relative_error
 
 
 def uneven(inputs, outputs):

@@ -1,6 +1,6 @@
 """The CPU kernels against the reference. `make sanitize` repeats this file for each instruction set."""
 
-import ctypes
+import contextlib
 import math
 import os
 from unittest import mock
@@ -11,9 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pukan_triton.back_ends import native, reference
-from pukan_triton.back_ends.contract import PLAIN, Wanted
-from pukan_triton.back_ends.native import fused
+from pukan_triton.back_ends.native import fused, library, plans
+from pukan_triton.back_ends.protocol import PLAIN, Wanted
 from pukan_triton.bases import BASES
+from pukan_triton.functional import table_of
 from pukan_triton.grid import Grid
 
 from .primitives import ALL, TERMS, assert_primitives_right, operands, results
@@ -25,24 +26,48 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=1
 def library_under_test():
     """`make sanitize` names its own build."""
     path = os.environ.get("PUKAN_TEST_LIBRARY")
-    with mock.patch.object(fused, "_run", ctypes.CDLL(path).pukan_run_v1 if path else fused._run):
+    with mock.patch.object(library, "LIBRARY", library.load(path) if path else library.LIBRARY):
         yield
 
 
-def preferring(route):
-    return mock.patch.object(fused, "route_costs", lambda *args: {name: name != route for name in fused.ROUTES})
+ROUTES = ("dense", "edges", "band", "flat")
+
+
+@contextlib.contextmanager
+def taking(route):
+    """Make the route the cheapest, and insist that every call takes it."""
+    taken, run = set(), fused._run
+
+    def recorded(plan, *rest):
+        taken.add(library.ROUTES[plan.route])
+        run(plan, *rest)
+
+    with (
+        mock.patch.object(plans, "route_costs", lambda *args: {name: name != route for name in ROUTES}),
+        mock.patch.multiple(fused, plan=plans.plan.__wrapped__, _run=recorded),
+    ):
+        yield
+    assert taken == {route}
 
 
 @st.composite
-def problems(draw):
+def problems(draw, route):
+    """One that the route can serve."""
     torch.manual_seed(draw(st.integers(0, 99)))
     rows, inputs, outputs = (draw(st.integers(1, most)) for most in (300, 20, 80))
     basis = draw(st.sampled_from(list(BASES)))
-    scale = None if basis == "cubic" else draw(st.sampled_from([0.5, 1.0, None, 4.0]))
+    scale = (
+        None if basis == "cubic" else draw(st.sampled_from([0.5, 1.0, None, 4.0] if route != "band" else [0.5, 1.0]))
+    )
     domain = [(-1 - i, 2 + i / 3) for i in range(inputs)]
     form = draw(st.sampled_from([{}, {"guard": 1e-12}, {"normalize": False}]))
-    grid = Grid.create(inputs, draw(st.sampled_from([2, 3, 8, 21, 70])), basis, scale, domain, **form)
-    terms, dtype = draw(st.sampled_from(TERMS)), draw(st.sampled_from([torch.float32, torch.float64, torch.bfloat16]))
+    grid = Grid.create(
+        inputs, draw(st.sampled_from([2, 3, 8, 21, 70] if route != "band" else [70, 131])), basis, scale, domain, **form
+    )
+    terms, dtype = (
+        draw(st.sampled_from([PLAIN] if route in ("dense", "flat") else TERMS)),
+        draw(st.sampled_from([torch.float32, torch.float64, torch.bfloat16])),
+    )
     if rows * min(inputs, outputs) < 16:  # too few values to show how large the reference's rounding error is
         dtype = torch.float64
     tensors = operands(grid, rows, inputs, outputs, terms, dtype)
@@ -51,22 +76,21 @@ def problems(draw):
     return tensors, grid, terms
 
 
-@pytest.mark.parametrize("route", fused.ROUTES)
+@pytest.mark.parametrize("route", ROUTES)
 @seeded
-@given(problem=problems(), wanted=st.builds(Wanted, *[st.booleans()] * 3) | st.just(ALL))
-def test_every_route_matches_the_reference(route, problem, wanted):
-    with preferring(route):
+@given(data=st.data(), wanted=st.builds(Wanted, *[st.booleans()] * 3) | st.just(ALL))
+def test_every_route_matches_the_reference(route, data, wanted):
+    problem = data.draw(problems(route))
+    with taking(route):
         assert_primitives_right("native", *problem, wanted)
 
 
 @seeded
-@given(
-    problem=problems(), route=st.sampled_from(fused.ROUTES), odd=st.sampled_from([math.nan, math.inf, -math.inf, 3e38])
-)
-def test_nan_and_infinities_go_where_the_reference_sends_them(problem, route, odd):
-    (x, *others), grid, terms = problem
+@given(data=st.data(), route=st.sampled_from(ROUTES), odd=st.sampled_from([math.nan, math.inf, -math.inf, 3e38]))
+def test_nan_and_infinities_go_where_the_reference_sends_them(data, route, odd):
+    (x, *others), grid, terms = data.draw(problems(route))
     x[-1, 0] = odd
-    with preferring(route):
+    with taking(route):
         got = results(native, x, *others, grid, terms)
     expected = results(reference, x, *others, grid, terms)
     for name in ("y", "dx", "ds"):
@@ -74,7 +98,7 @@ def test_nan_and_infinities_go_where_the_reference_sends_them(problem, route, od
     assert got["dweight"].isfinite().all() == expected["dweight"].isfinite().all()
 
 
-@pytest.mark.parametrize("route", fused.ROUTES)
+@pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("threads", [1, 2, 7])
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
@@ -82,27 +106,41 @@ def test_nan_and_infinities_go_where_the_reference_sends_them(problem, route, od
 )
 def test_any_share_among_threads(route, threads, rows, inputs, outputs, poisoned):
     grid = Grid.create(inputs, 30)
-    with preferring(route), mock.patch.object(torch, "get_num_threads", lambda: threads):
-        for terms in (PLAIN, TERMS[-1]):
+    with taking(route), mock.patch.object(torch, "get_num_threads", lambda: threads):
+        for terms in [PLAIN] if route in ("dense", "flat") else [PLAIN, TERMS[-1]]:
             assert_primitives_right("native", operands(grid, rows, inputs, outputs, terms, torch.float32), grid, terms)
 
 
-@settings(seeded, max_examples=50)
-@given(problem=problems().filter(lambda problem: problem[2] is PLAIN), chunk=st.sampled_from([1, 2**22]))
+@seeded
+@given(problem=problems("stored"), chunk=st.sampled_from([1, 2**22]))
 def test_the_wide_route_matches_the_reference(problem, chunk):
-    with mock.patch.multiple(native, wide_from=lambda *args: 0, CHUNK=chunk):
-        assert_primitives_right("native", *problem)
+    """It also tests `expand` and `contract`, with every kind of term."""
+    (x, weight, s, v), grid, terms = problem
+    wide = native.WIDE._replace(chunk=chunk)
+    with mock.patch.multiple(native, forward=wide.forward, gradients=wide.gradients), taking("stored"):
+        assert_primitives_right("native", (x, weight.contiguous(), s, v), grid, terms)
+
+
+def test_wide_bfloat16_layers_take_the_wide_route():
+    grid = Grid.create(40, 8)
+    with mock.patch.object(native, "_MULTIPLIES_BFLOAT16", True), taking("stored"):
+        assert_primitives_right("native", operands(grid, 600, 40, 192, PLAIN, torch.bfloat16), grid, PLAIN)
+
+
+def test_a_library_with_other_structs_is_refused():
+    with mock.patch.object(library, "Plan", library.Tensors), pytest.raises(ImportError, match="another version"):
+        library.load(library.LIBRARY._name)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_the_exponential_is_right_to_rounding(dtype):
     # Centre 0 of this grid gives exp(-x²), and rounding x² alone costs x² roundings.
     grid, x = Grid.create(1, 2, scale=1, normalize=False), torch.linspace(0, 9, 5000, dtype=dtype).unsqueeze(1)
-    y = native.forward(x, torch.tensor([[[1.0, 0.0]]], dtype=dtype), None, grid, PLAIN)
+    y = native.forward(x, torch.tensor([[[1.0, 0.0]]], dtype=dtype), None, table_of(grid, 1, x), PLAIN)
     square = x.double().square()
     assert ((y / torch.exp(-square) - 1).abs() <= 2 * torch.finfo(dtype).eps * (1 + square)).all()
 
 
 def test_the_callers_floating_point_mode_is_restored():
-    native.forward(torch.rand(1, 1), torch.rand(1, 1, 2), None, Grid.create(1, 2), PLAIN)
+    native.forward(torch.rand(1, 1), torch.rand(1, 1, 2), None, table_of(Grid.create(1, 2), 1, torch.ones(1)), PLAIN)
     assert torch.tensor(1e-30) * 1e-10 > 0

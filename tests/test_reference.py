@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from pukan_triton.back_ends import reference
+from pukan_triton.bases import BASES
+from pukan_triton.functional import table_of
 from pukan_triton.grid import Grid
 
 
@@ -35,13 +37,13 @@ def oracle(x, grid, order):
     return [float(mp.diff(lambda x, g=g: psi(x, g), beside, order, h=mp.mpf("1e-28"))) for g in range(count)]
 
 
-@pytest.mark.parametrize("basis", PROFILES)
+@pytest.mark.parametrize("basis", BASES)
 @pytest.mark.parametrize("keywords", [{}, {"guard": 1e-12}, {"normalize": False}], ids=str)
 def test_features_and_derivatives_match_the_oracle(basis, keywords):
-    grid = Grid.create(1, 5, basis, None if basis == "cubic" else 1.3, (-1, 3), **keywords)
+    grid = Grid.create(1, 5, basis, 1.3 if BASES[basis].has_scale else None, (-1, 3), **keywords)
     points = [-1e20, -1e7, -7.5, -2.0, -1.0, 0.0, 0.37, 1.5, 3.0, 3.4, 4.0, 10.0, 1e7]
     x = torch.tensor(points, dtype=torch.float64).unsqueeze(1).requires_grad_()
-    closed_form = reference.features(x, grid, 4)
+    closed_form = reference.features(x, table_of(grid, 1, x), 4)
     weights = torch.randn(5, dtype=torch.float64)
     by_autograd = closed_form[0] @ weights
     for order in range(5):

@@ -7,7 +7,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from pukan_triton import PUKAN, PUKANLayer, pukan
 from pukan_triton.bases import BASES
-from pukan_triton.grid import Grid
 
 from .accuracy import value_and_gradients
 
@@ -30,22 +29,6 @@ def test_compile_has_no_break_and_runs_the_kernels(backend, device, kernel_calls
         with torch.compiler.set_stance(stance):
             torch.testing.assert_close(value_and_gradients(compiled, x, v), expected)
         assert backend == "reference" or (len(kernel_calls["forward"]), len(kernel_calls["gradients"])) == (2, 2)
-
-
-@pytest.mark.parametrize("backend", ["triton"])
-def test_compiling_places_the_kernels_tables_before_the_first_call(backend, device):
-    layer, x = PUKANLayer(3, 2, 5, scale=1.234, backend=backend, device=device), torch.rand(4, 3, device=device)
-
-    def compiler(graph, example_inputs):
-        assert len(Grid.from_key(layer.grid.key).cache) == 2
-        return graph
-
-    torch.testing.assert_close(torch.compile(layer, backend=compiler, fullgraph=True)(x), layer(x))
-    if device.type == "cuda":
-        layer.fit_domain(x)
-        graphed = torch.compile(layer, mode="reduce-overhead")
-        for v in torch.rand(4, 4, 2, device=device):
-            torch.testing.assert_close(value_and_gradients(graphed, x, v), value_and_gradients(layer, x, v))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -74,7 +57,7 @@ def test_opcheck(terms):
     plain = len(terms) == 2
     x, weight, s, v = (torch.rand(shape, requires_grad=True) for shape in ((6, 3), (2, 3, 5), (2, 6, 3), (2, 6, 2)))
     s, v = (None, v[0].detach().requires_grad_()) if plain else (s, v)
-    call = ("native", Grid.create(3, 5).key, terms)
+    call = (PUKANLayer(3, 2, 5).grid_table, "gaussian", "native", terms)
     torch.library.opcheck(torch.ops.pukan_triton.forward, (x, weight, s, *call))
     torch.library.opcheck(torch.ops.pukan_triton.gradients, (x, weight, s, v, *call, [True, True, not plain]))
 

@@ -31,6 +31,7 @@ def test_backward_repeats_to_the_bit(backend, device):
         torch.testing.assert_close(value_and_gradients(layer, x, v), first, rtol=0, atol=0)
 
 
+@pytest.mark.gpu
 def test_two_processes_give_equal_bits():
     code = """
 import torch, pukan_triton
@@ -87,6 +88,7 @@ def test_reparametrised_weights(wrap, layer, device):
     layer.load_state_dict(twin.state_dict())
 
 
+@pytest.mark.gpu
 def test_first_calls_from_several_threads():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     layer, batches = PUKANLayer(7, 9, 11, device=device), torch.rand(8, 3000, 7, device=device)
@@ -127,6 +129,36 @@ with warnings.catch_warnings(record=True) as caught:
 print(len(caught), *[warning.message for warning in caught])"""
     printed = run_python("-c", code)
     assert printed.startswith("1 ") and words in printed if words else printed.strip() == "0"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "torch._C._are_functorch_transforms_active",
+        "torch._C._len_torch_dispatch_stack",
+        "torch._C._functorch.is_legacy_batchedtensor",
+        "torch._C._will_engine_execute_node",
+        "torch.compiler._is_exporting_flag",
+    ],
+)
+@pytest.mark.filterwarnings("ignore:pukan_triton uses its slower")
+def test_a_missing_private_torch_name_costs_only_speed(name, monkeypatch):
+    layer, (x, v) = PUKANLayer(30, 30, init="fan_in"), torch.rand(2, 300, 30)
+    expected = value_and_gradients(layer, x, v)
+    monkeypatch.delattr(name)
+    torch.testing.assert_close(value_and_gradients(layer, x, v), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("symbol", ["torch_parallel_for", "pukan_has_sizes", "pukan_run"])
+def test_a_library_that_lacks_a_symbol_falls_back_with_the_reason(symbol):
+    code = f"""
+import ctypes, warnings, torch, pukan_triton
+find = ctypes.CDLL.__getitem__
+ctypes.CDLL.__getitem__ = lambda library, name: find(library, name + "_gone" * (name == {symbol!r}))
+with warnings.catch_warnings(record=True) as caught:
+    pukan_triton.PUKAN([2, 3, 1])(torch.rand(4, 2)).sum().backward()
+print(*[warning.message for warning in caught])"""
+    assert f"undefined symbol: {symbol}" in run_python("-c", code)
 
 
 def test_unscaled_data_are_refused_until_the_domain_is_fitted():

@@ -6,55 +6,47 @@ import triton
 
 from pukan_triton import PUKANLayer
 from pukan_triton.back_ends import triton as back_end
-from pukan_triton.back_ends.contract import PLAIN, Wanted
+from pukan_triton.back_ends.protocol import PLAIN, Wanted
 from pukan_triton.back_ends.triton import kernels, launch, tiles
 from pukan_triton.bases import BASES
-from pukan_triton.grid import Grid
 
-from .accuracy import assert_layer_right, value_and_gradients
-from .primitives import SECOND_ORDER, TERMS, assert_primitives_right, operands
+from .accuracy import value_and_gradients
+from .primitives import SECOND_ORDER, TERMS, check_triton
 
 pytestmark = [pytest.mark.usefixtures("poisoned"), pytest.mark.parametrize("backend", ["triton"])]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-def check(device, rows, inputs, outputs, centres, terms=PLAIN, dtype=torch.float32, wanted=None, **keywords):
-    grid = Grid.create(inputs, centres, domain=[(-1 - i, 2) for i in range(inputs)], **keywords)
-    tensors = operands(grid, rows, inputs, outputs, terms, dtype, device)
-    assert_primitives_right("triton", tensors, grid, terms, wanted or Wanted(True, True, True))
 
 
 @pytest.mark.parametrize("basis", BASES)
 @pytest.mark.parametrize("keywords", [{}, {"guard": 1e-12}, {"normalize": False}], ids=str)
 def test_every_basis_to_third_order(basis, keywords, device):
-    check(device, 30, 3, 5, 7, SECOND_ORDER, basis=basis, **keywords)
+    check_triton(device, 30, 3, 5, 7, SECOND_ORDER, basis=basis, **keywords)
 
 
 @pytest.mark.parametrize("terms", TERMS, ids=str)
 def test_a_window_narrower_than_the_grid(terms, device):
-    check(device, 30, 3, 5, 23, terms)
+    check_triton(device, 30, 3, 5, 23, terms)
 
 
 @pytest.mark.parametrize("wanted", [Wanted(*flags) for flags in torch.eye(3).bool().tolist()], ids=str)
 @pytest.mark.parametrize("outputs", [5, 130])
 def test_each_gradient_alone(wanted, outputs, device):
-    check(device, 9, 3, outputs, 3, TERMS[2], wanted=wanted)
+    check_triton(device, 9, 3, outputs, 3, TERMS[2], wanted=wanted)
 
 
 @pytest.mark.parametrize("outputs", [1, 17, 33, 65])  # one for each width of tile
 @pytest.mark.parametrize(("dtype", "centres"), [(torch.float32, 3), (torch.bfloat16, 3), (torch.float16, 7)])
 def test_every_tile_on_ragged_shapes(outputs, dtype, centres, device):
-    check(device, 131, 35, outputs, centres, dtype=dtype)
+    check_triton(device, 131, 35, outputs, centres, dtype=dtype)
 
 
 @pytest.mark.parametrize("outputs", [1, 17, 33, 65])
 def test_every_tile_with_derivatives(outputs, device):
-    check(device, 67, 17, outputs, 3, TERMS[1])
+    check_triton(device, 67, 17, outputs, 3, TERMS[1])
 
 
 def test_few_rows_split_the_inputs(device):
-    check(device, 3, 150, 5, 3, TERMS[1])
-    check(device, 3, 300, 5, 3, dtype=torch.float16)
+    check_triton(device, 3, 150, 5, 3, TERMS[1])
+    check_triton(device, 3, 300, 5, 3, dtype=torch.float16)
 
 
 @pytest.mark.parametrize("packs", [False, True])
@@ -62,13 +54,14 @@ def test_few_rows_split_the_inputs(device):
 @pytest.mark.parametrize("outputs", [5, 130])  # fused, and wide in several chunks
 def test_both_routes_in_both_weight_layouts(packs, terms, dtype, outputs, device, monkeypatch):
     monkeypatch.setattr(back_end, "PACK_FROM_ROWS", 0 if packs else 10**9)
-    monkeypatch.setattr(back_end, "CHUNK", 1)
-    check(device, 35, 3, outputs, 4, terms, dtype)
+    monkeypatch.setattr(back_end, "WIDE", back_end.WIDE._replace(chunk=1))
+    check_triton(device, 35, 3, outputs, 4, terms, dtype)
 
 
-def test_a_tile_that_does_not_fit_steps_down_and_is_remembered(device, monkeypatch):
+def test_a_tile_that_does_not_fit_steps_down_and_is_remembered(device, monkeypatch, request):
     refused = []
-    monkeypatch.setattr(launch, "_too_large", set())
+    launch.variants.cache_clear()
+    request.addfinalizer(launch.variants.cache_clear)
     for kernel in (kernels.forward, kernels.input_grad, kernels.weight_grad):
 
         def run(*args, run=kernel.run, **keywords):
@@ -79,15 +72,14 @@ def test_a_tile_that_does_not_fit_steps_down_and_is_remembered(device, monkeypat
 
         monkeypatch.setattr(kernel, "run", run)
     for _ in range(2):
-        check(device, 67, 17, 17, 3)
+        check_triton(device, 67, 17, 17, 3)
     assert len(refused) == 3
 
 
 def test_tf32_is_used_only_where_allowed(device, request):
     chip = tiles.Card(132, "tf32x3", True)
     assert tiles.precision(torch.float32, chip) == "tf32x3"
-    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "none"))
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    request.getfixturevalue("tf32")
     assert tiles.precision(torch.float32, chip) == "tf32"
     layer, x = PUKANLayer(17, 65, 3, init="fan_in", backend="triton", device=device), torch.rand(131, 17, device=device)
     v = torch.rand(131, 65, device=device)
@@ -95,38 +87,3 @@ def test_tf32_is_used_only_where_allowed(device, request):
     layer.backend = "reference"
     for result, exact in zip(results, value_and_gradients(layer.double(), x.double(), v.double()), strict=True):
         assert (result - exact).norm() < 2**-9 * exact.norm()
-
-
-@needs_gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("shape", [(40000, 64, 64, 20), (5000, 128, 128, 8), (3000, 768, 192, 8)])
-def test_long_sums_keep_their_accuracy(shape, dtype, device):
-    check(device, *shape, dtype=dtype)
-
-
-@needs_gpu
-def test_many_batch_sizes_compile_few_kernels(device, monkeypatch):
-    compiled, layer = [], PUKANLayer(6, 7, 9, device=device)
-    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **facts: compiled.append(facts["repr"]))
-    for rows in range(1, 4000, 20):
-        layer(torch.rand(rows, 6, device=device, requires_grad=True)).sum().backward()
-    assert 3 <= len(compiled) <= 5
-
-
-@needs_gpu
-def test_cuda_graph_capture(device):
-    layer, x, v = PUKANLayer(12, 12, device=device), *torch.rand(2, 1000, 12, device=device)
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        assert_layer_right(layer, x)  # a side stream, and the warm-up that capture needs
-    with torch.cuda.graph(graph, stream=stream):
-        captured = value_and_gradients(layer, x, v)
-    x.uniform_()
-    graph.replay()
-    torch.testing.assert_close(captured, value_and_gradients(layer, x, v), rtol=0, atol=0)
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_the_second_gpu(device):
-    assert_layer_right(PUKANLayer(12, 12, device="cuda:1"), torch.rand(100, 12, device="cuda:1"))

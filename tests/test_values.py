@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from pukan_triton import PUKAN, PUKANLayer, pukan
-from pukan_triton.bases import BASES
 
 from .accuracy import assert_as_accurate, assert_layer_right, exact_twin
 
+TAIL_RATES = {"gaussian": 1e9, "matern12": 2**0.5, "matern32": 6**0.5, "matern52": 10**0.5}
 FAR = [1e7, -1e7, 1e20, -1e20, math.inf, -math.inf]
 
 
@@ -43,11 +43,11 @@ def test_a_guard_gives_the_authors_decay(backend, device):
     assert rows.isfinite().all() and not rows[:, 1:].any()
 
 
-@pytest.mark.parametrize("basis", ["gaussian", "matern12", "matern32", "matern52"])
+@pytest.mark.parametrize("basis", TAIL_RATES)
 def test_far_inputs_reach_the_limit(basis, backend, device):
     weights = torch.randn(20)
     rows = by_order(edge(weights, backend, device, basis=basis, scale=1), FAR, 3)
-    share = torch.eye(20)[0] if basis == "gaussian" else torch.softmax(-BASES[basis].rate * torch.arange(20), 0)
+    share = torch.softmax(-TAIL_RATES[basis] * torch.arange(20), 0)
     torch.testing.assert_close(rows[0], torch.stack([share.flip(0) @ weights, share @ weights]).repeat(3))
     assert rows.isfinite().all()
 

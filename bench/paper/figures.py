@@ -9,7 +9,7 @@ from torch import Tensor
 
 from examples.franke import halton
 from pukan_triton import scale_interval
-from pukan_triton.table import table
+from pukan_triton.tools.markdown import table
 
 from .experiments import CHECKS, Setup, Sweep
 

@@ -11,9 +11,10 @@ from typing import cast
 import torch
 
 from .. import modes
-from .contract import Backend
+from .protocol import Backend
 
 NAMES = ("auto", "triton", "native", "reference")
+FALLBACK = "reference"  # serves every device, dtype and mode
 _FASTEST = {"cpu": "native", "cuda": "triton"}
 
 
@@ -30,12 +31,10 @@ def load(name: str) -> Backend:
 
 def obstacle(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why this back end cannot serve such tensors, or None if it can."""
-    if name == "reference":
-        return None
     try:
-        return load(name).obstacle(device, dtype)  # type: ignore[attr-defined]
-    except (ImportError, OSError) as error:
-        return str(error)
+        return load(name).obstacle(device, dtype)
+    except Exception as error:  # a library can fail to load in any way: absent, damaged, or short of a symbol
+        return f"{type(error).__name__}: {error}"
 
 
 @modes.constant_when_compiled
@@ -44,16 +43,26 @@ def choose(name: str, device: torch.device, dtype: torch.dtype) -> str:
     return _choose(name, device, dtype)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _choose(name: str, device: torch.device, dtype: torch.dtype) -> str:
     if device.type == "meta":  # only shapes are computed
-        return "reference"
+        return FALLBACK
     if name != "auto":
         if reason := obstacle(name, device, dtype):
             raise RuntimeError(f"backend={name!r} cannot serve {dtype} tensors on {device}: {reason}")
         return name
-    fastest = _FASTEST.get(device.type, "reference")
+    fastest = _FASTEST.get(device.type, FALLBACK)
     if reason := obstacle(fastest, device, dtype):
         warnings.warn(f"pukan_triton uses its slower PyTorch reference for {dtype} on {device}: {reason}", stacklevel=2)
-        return "reference"
+        return FALLBACK
     return fastest
+
+
+@modes.constant_when_compiled
+def has_kernels(name: str, order: int) -> bool:
+    return order in load(name).KERNEL_ORDERS
+
+
+@modes.constant_when_compiled
+def rows_to_lower(name: str, weight_shape: tuple[int, ...], dtype: torch.dtype) -> int | None:
+    return load(name).rows_to_lower(weight_shape, dtype)

@@ -1,118 +1,105 @@
-"""The layer in standard PyTorch ops: the definition, the tests' oracle and the fallback.
-
-Positions are in grid spacings: centre g is at g, and x is at t. Each profile returns phi and its derivatives in t,
-divided through by phi's value for a centre at `anchor`. With the nearest centre as the anchor that factor cancels in
-the normalisation and nothing underflows, however far out t is. With t itself as the anchor the factor is 1.
-"""
+"""The layer in standard PyTorch ops: the definition, the tests' oracle and the fallback."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from ..bases import BASES, matern_polynomial
-from ..grid import Grid
-from .contract import Gradients, Terms, Wanted, channel_count, feature_dtype, highest_order
+from ..bases.basis import Place
+from ..grid import GridTable, table
+from .protocol import REACH_IN_SCALES, REACH_OF_A_RATIO, Gradients, Terms, Wanted, channel_count, highest_order
+
+KERNEL_ORDERS = range(0)
 
 
-def features(x: Tensor, grid: Grid, order: int = 0) -> list[Tensor]:
-    """psi and its derivatives in x up to `order`, each (*, I, G), in float32 or better."""
-    dtype, last = feature_dtype(x.dtype), grid.num_centers - 1
-    lo, width = grid.bounds(x.shape[-1], dtype, x.device).unsqueeze(-1)
-    reach = grid.reach(dtype)
-    t = (x.to(dtype).unsqueeze(-1) - lo) / width * last
-    t = t.masked_fill(t < -reach, -reach).masked_fill(t > last + reach, last + reach)  # `clamp` hides NaN's gradient
-    g = torch.arange(grid.num_centers, dtype=dtype, device=x.device)
-    anchor = t.detach().round().clamp(0, last) if grid.shifted else t
-    psi = _PROFILES[BASES[grid.basis].family](t, g, anchor, grid, order)
-    if grid.normalize:  # Leibniz's rule on phi = psi * total
-        guard: Tensor | float = 0.0
-        if grid.guard:  # bring the denominator to 1, or autograd's higher derivatives overflow in powers of 1/guard
-            unit = 1 / (psi[0].detach().sum(-1, keepdim=True) + grid.guard)
-            psi, guard = [phi * unit for phi in psi], grid.guard * unit
-        total = [phi.sum(-1, keepdim=True) for phi in psi]
-        for n in range(order + 1):
-            for k in range(n):
-                psi[n] = psi[n] - math.comb(n, k) * psi[k] * total[n - k]
-            psi[n] = psi[n] / (total[0] + guard)
-    return [psi[n] * (last / width) ** n if n else psi[0] for n in range(order + 1)]
+def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    return None
 
 
-def _gaussian(t: Tensor, g: Tensor, anchor: Tensor, grid: Grid, order: int) -> list[Tensor]:
-    j, rate = g - anchor, 1 / grid.scale**2
-    phi = [torch.exp(j * rate * (2 * (t - anchor) - j))]
-    for n in range(order):  # Hermite's recurrence; a shifted exponent is linear in t and has no second term
-        slope = 2 * rate * j * phi[n]
-        phi.append(slope - 2 * rate * n * phi[n - 1] if n and not grid.shifted else slope)
-    return phi
+def rows_to_lower(weight_shape: tuple[int, ...], dtype: torch.dtype) -> int | None:
+    return 0
 
 
-def _matern(t: Tensor, g: Tensor, anchor: Tensor, grid: Grid, order: int) -> list[Tensor]:
-    rate, cell = BASES[grid.basis].rate / grid.scale, _cell(t, grid)
-    side = _side(cell, g)
-    r = rate * side * (t - g)
-    exponent = rate * (side * (g - anchor) - (side - _side(cell, anchor)) * (t - anchor)) if grid.shifted else -r
-    decay = torch.exp(exponent)
-    polynomials = [matern_polynomial(grid.basis, n) for n in range(order + 1)]
-    return [(q0 + r * (q1 + r * q2)) * decay * (rate * side) ** n for n, (q0, q1, q2) in enumerate(polynomials)]
+def features(x: Tensor, grid: GridTable, order: int = 0) -> list[Tensor]:
+    """psi and its derivatives in x up to `order`, each (*, I, G), in the table's dtype."""
+    values, basis, last = grid.values.detach(), grid.basis, grid.num_centers - 1
+    scale, guard = values[table.SCALE : table.BASIS].view(2, table.PIECES).sum(1)
+    normalised = values[table.NORMALISED] > table.TAKEN
+    guard = guard.where(normalised, 1.0)  # with no total in the denominator, this makes psi = phi
+    is_ratio = guard == 0
+
+    offset, width = _offset_and_width(x, grid)
+    t = (offset / width * last).unsqueeze(-1)
+    reach = (REACH_IN_SCALES * scale).masked_fill(is_ratio, REACH_OF_A_RATIO[t.dtype])
+    t = torch.where(t < -reach, -reach, torch.where(t > last + reach, last + reach, t))  # `clamp` hides NaN's gradient
+    nearest, cell = t.detach().round().clamp(0, last), t.detach().floor() - (t == last).to(t.dtype)
+    place = Place(t, nearest.where(is_ratio, t), cell, scale, is_ratio)
+
+    # Scale phi and the guard alike so that the larger is 1, or autograd's higher derivatives overflow in 1/guard.
+    shift = torch.maximum(basis.exponent(place, nearest).detach(), guard.log())
+    g = torch.arange(grid.num_centers, dtype=t.dtype, device=x.device)
+    psi = basis.derivatives(place, g, torch.exp(basis.exponent(place, g) - shift), order)
+    total = [phi.sum(-1, keepdim=True) * normalised for phi in psi]
+    denominator = total[0] + torch.exp(guard.log() - shift)
+    for n in range(order + 1):  # Leibniz's rule on phi = psi * total
+        for k in range(n):
+            psi[n] = psi[n] - math.comb(n, k) * psi[k] * total[n - k]
+        psi[n] = psi[n] / denominator
+    return [psi[n] * (last / width.unsqueeze(-1)) ** n if n else psi[0] for n in range(order + 1)]
 
 
-def _cubic(t: Tensor, g: Tensor, anchor: Tensor, grid: Grid, order: int) -> list[Tensor]:
-    cell = _cell(t, grid)
-    side, cells_away = _side(cell, g), (cell + 0.5 - g).abs()
-    distance = side * (t - g)
-
-    def truncated_power(radius: int, power: int) -> Tensor:
-        inside = cells_away < radius
-        return ((radius - distance) * inside) ** power if power else inside.to(t.dtype)
-
-    return [
-        (-side) ** n
-        * (math.perm(3, n) / 6)
-        * (truncated_power(2, max(3 - n, 0)) - 4 * truncated_power(1, max(3 - n, 0)))
-        for n in range(order + 1)
-    ]
+def _offset_and_width(x: Tensor, grid: GridTable) -> tuple[Tensor, Tensor]:
+    """x - lo, and hi - lo. The width is NaN if the table is not of this basis alone."""
+    values, inputs = grid.values.detach(), x.shape[-1]
+    pieces = values[table.BOUNDS : table.BOUNDS + table.PIECES * 2 * inputs].view(table.PIECES, 2, inputs)
+    if values.dtype == torch.float64:
+        lo, hi = pieces.sum(0)
+        offset, width = x - lo, hi - lo
+    else:
+        (lo, hi), (lo_tail, hi_tail) = pieces[0], pieces[1]
+        offset, width = x - lo - lo_tail, (hi - lo) + (hi_tail - lo_tail)
+    form = values[table.UNNORMALISED : table.SCALE].amax(0)
+    return offset, width.where(torch.minimum(form, values[table.BASIS + grid.basis.slot]) > table.TAKEN, math.nan)
 
 
-_PROFILES = {"gaussian": _gaussian, "matern": _matern, "cubic": _cubic}
-
-
-def _cell(t: Tensor, grid: Grid) -> Tensor:
-    """The centre at or below t. Derivatives that jump on a centre come from the right, and from the left at hi."""
-    return t.detach().floor() - (t == grid.num_centers - 1).to(t.dtype)
-
-
-def _side(cell: Tensor, g: Tensor) -> Tensor:
-    """+1 to the right of centre g, else -1. Autograd through `abs` would give 0 on the centre."""
-    return (2 * (cell - g) + 1).clamp(-1, 1)
-
-
-def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: Grid, terms: Terms) -> Tensor:
+def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, terms: Terms) -> Tensor:
     phi = _channels(features(x, grid, highest_order(terms)), s, terms)
     size = weight.shape[1] * weight.shape[2]  # `is_grads_batched` cannot flatten, and no rows leave -1 ambiguous
     return torch.nn.functional.linear(phi.reshape(*phi.shape[:-2], size).to(weight.dtype), weight.reshape(-1, size))
 
 
 def gradients(
-    x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, grid: Grid, terms: Terms, wanted: Wanted
+    x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, grid: GridTable, terms: Terms, wanted: Wanted
 ) -> Gradients:
     psi = features(x, grid, highest_order(terms, wanted.x))
     v = v.reshape(channel_count(terms), x.shape[0], weight.shape[0])
     dx = dweight = ds = None
     if wanted.x or wanted.s:
-        z = torch.tensordot(v, weight, 1)  # (C, B, I, G)
-
-        def input_grad(raised: int) -> Tensor:
-            return torch.stack([(z[c] * psi[n + raised]).sum(-1) for c, n in terms])
-
-        if wanted.x:
-            dx = (input_grad(1) if s is None else s * input_grad(1)).sum(0).to(x.dtype)
-        if wanted.s:
-            ds = input_grad(0).to(x.dtype)
+        dx, ds = _input_grads(x, s, torch.tensordot(v, weight, 1), psi, terms, wanted)
     if wanted.weight:
         phi = _channels(psi, s, terms).reshape(*v.shape[:2], *weight.shape[1:])
         dweight = torch.tensordot(v, phi.to(v.dtype), ([0, 1], [0, 1]))
     return dx, dweight, ds
+
+
+def expand(x: Tensor, s: Tensor | None, grid: GridTable, terms: Terms, out: Tensor) -> None:
+    out.copy_(_channels(features(x, grid, highest_order(terms)), s, terms))
+
+
+def contract(
+    x: Tensor, s: Tensor | None, z: Tensor, grid: GridTable, terms: Terms, wanted: Wanted
+) -> tuple[Tensor | None, Tensor | None]:
+    return _input_grads(x, s, z, features(x, grid, highest_order(terms, wanted.x)), terms, wanted)
+
+
+def _input_grads(
+    x: Tensor, s: Tensor | None, z: Tensor, psi: list[Tensor], terms: Terms, wanted: Wanted
+) -> tuple[Tensor | None, Tensor | None]:
+    def sums(raised: int) -> Tensor:
+        return torch.stack([(z[channel] * psi[order + raised]).sum(-1) for channel, order in terms])
+
+    dx = (sums(1) if s is None else s * sums(1)).sum(0).to(x.dtype) if wanted.x else None
+    return dx, sums(0).to(x.dtype) if wanted.s else None
 
 
 def _channels(psi: list[Tensor], s: Tensor | None, terms: Terms) -> Tensor:
@@ -120,6 +107,6 @@ def _channels(psi: list[Tensor], s: Tensor | None, terms: Terms) -> Tensor:
     if s is None:
         return psi[0]
     channels = [torch.zeros_like(psi[0])] * channel_count(terms)
-    for factor, (c, n) in zip(s.unsqueeze(-1).unbind(), terms, strict=True):
-        channels[c] = channels[c] + factor * psi[n]
+    for factor, (channel, order) in zip(s.unsqueeze(-1).unbind(), terms, strict=True):
+        channels[channel] = channels[channel] + factor * psi[order]
     return torch.stack(channels)

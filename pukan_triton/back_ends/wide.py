@@ -1,62 +1,65 @@
 """The route for layers that are mostly a matrix product: features in bounded chunks, and `torch.mm` for the rest.
 
-`matrix` is the weight as (O, I * G), in the order in which the back end lays out its features.
+The weight is dense, with I or G adjacent in memory, and the features are laid out as it is.
 Products write through `out=`, which autocast leaves alone.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .contract import Gradients, Terms, Wanted, channel_count, feature_dtype, output_shape
-
-Expand = Callable[[Tensor, Tensor | None], Tensor]  # x and s to each channel's features, (C, B, I * G)
-Contract = Callable[[Tensor, Tensor | None, Tensor], tuple[Tensor | None, Tensor | None]]  # x, s and z to dx and ds
+from ..grid.table import GridTable, feature_dtype
+from .protocol import Gradients, Halves, Terms, Wanted, channel_count, empty_gradients, output_shape
 
 
-def forward(x: Tensor, matrix: Tensor, s: Tensor | None, terms: Terms, chunk: int, expand: Expand) -> Tensor:
-    y = matrix.new_empty(output_shape(x, matrix, s, terms))
-    for rows, x_chunk, s_chunk in _chunks(x, matrix, s, terms, chunk):
-        for features, y_channel in zip(expand(x_chunk, s_chunk), y.view(-1, *y.shape[-2:]), strict=True):
-            torch.mm(features, matrix.T, out=y_channel[rows])
-    return y
+class WideRoute(NamedTuple):
+    kernels: Halves
+    chunk: int  # features at a time
+
+    def forward(self, x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, terms: Terms) -> Tensor:
+        y = weight.new_empty(output_shape(x, weight, s, terms))
+        for rows, x_chunk, s_chunk, features in self._chunks(x, weight, s, terms):
+            self.kernels.expand(x_chunk, s_chunk, grid, terms, features)
+            for channel, y_channel in zip(features, y.view(-1, *y.shape[-2:]), strict=True):
+                torch.mm(_matrix(channel), _matrix(weight).T, out=y_channel[rows])
+        return y
+
+    def gradients(
+        self, x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, grid: GridTable, terms: Terms, wanted: Wanted
+    ) -> Gradients:
+        (dx, dweight, ds), total = empty_gradients(x, weight, s, wanted), None
+        for rows, x_chunk, s_chunk, scratch in self._chunks(x, weight, s, terms):
+            v_chunk = v[..., rows, :].flatten(0, -2).to(weight.dtype)
+            if wanted.x or wanted.s:
+                torch.mm(v_chunk, _matrix(weight), out=_matrix(scratch))
+                parts = self.kernels.contract(x_chunk, s_chunk, scratch, grid, terms, wanted)
+                for whole, part in zip((dx, ds), parts, strict=True):
+                    if whole is not None and part is not None:
+                        whole[..., rows, :] = part
+            if wanted.weight:
+                self.kernels.expand(x_chunk, s_chunk, grid, terms, scratch)
+                summand = torch.mm(v_chunk.T, _matrix(scratch), out=torch.empty_like(_matrix(weight)))
+                total = summand if total is None else total.to(feature_dtype(total.dtype)).add_(summand)
+        if dweight is not None and total is not None:
+            dweight.copy_(total.as_strided(weight.shape, (total.shape[1], *weight.stride()[1:])))
+        return dx, dweight, ds
+
+    def _chunks(
+        self, x: Tensor, weight: Tensor, s: Tensor | None, terms: Terms
+    ) -> Iterator[tuple[slice, Tensor, Tensor | None, Tensor]]:
+        """Rows in whole 16s, so that every piece stays aligned; their x and s; and room for their features."""
+        channels, depth = channel_count(terms), weight.shape[1] * weight.shape[2]
+        step = max(16, self.chunk // (channels * depth) // 16 * 16)
+        room = weight.new_empty(channels * min(step, len(x)) * depth)
+        for start in range(0, len(x), step):
+            rows, count = slice(start, start + step), min(step, len(x) - start)
+            shape, strides = (channels, count, *weight.shape[1:]), (count * depth, depth, *weight.stride()[1:])
+            yield rows, x[rows], None if s is None else s[:, rows], room.as_strided(shape, strides)
 
 
-def gradients(
-    x: Tensor,
-    matrix: Tensor,
-    s: Tensor | None,
-    v: Tensor,
-    terms: Terms,
-    wanted: Wanted,
-    chunk: int,
-    expand: Expand,
-    contract: Contract,
-) -> Gradients:
-    """The weight's gradient comes in the matrix's layout, and in its dtype or float32."""
-    dx = x.new_empty(x.shape) if wanted.x else None
-    ds = s.new_empty(s.shape) if wanted.s and s is not None else None
-    total = None
-    for rows, x_chunk, s_chunk in _chunks(x, matrix, s, terms, chunk):
-        v_chunk = v[..., rows, :].flatten(0, -2).to(matrix.dtype)
-        if wanted.x or wanted.s:
-            z = matrix.new_empty(len(v_chunk), matrix.shape[1])
-            for whole, part in zip((dx, ds), contract(x_chunk, s_chunk, torch.mm(v_chunk, matrix, out=z)), strict=True):
-                if whole is not None and part is not None:
-                    whole[..., rows, :] = part
-            del z
-        if wanted.weight:
-            summand = torch.mm(v_chunk.T, expand(x_chunk, s_chunk).flatten(0, 1), out=torch.empty_like(matrix))
-            total = summand if total is None else total.to(feature_dtype(total.dtype)).add_(summand)
-    return dx, total, ds
-
-
-def _chunks(
-    x: Tensor, matrix: Tensor, s: Tensor | None, terms: Terms, chunk: int
-) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
-    """Rows whose features number about `chunk`, in whole 16s so that every piece stays aligned."""
-    step = max(16, chunk // (channel_count(terms) * matrix.shape[1]) // 16 * 16)
-    for start in range(0, len(x), step):
-        rows = slice(start, start + step)
-        yield rows, x[rows], None if s is None else s[:, rows]
+def _matrix(tensor: Tensor) -> Tensor:
+    """(..., I, G) as rows of I * G values, in the order in which they lie in memory."""
+    depth = tensor.shape[-2] * tensor.shape[-1]
+    return tensor.as_strided((tensor.numel() // depth, depth), (depth, 1))

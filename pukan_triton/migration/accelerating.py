@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import fitting, functional, modes
-from ..grid import Grid
+from .. import functional, modes, ops
+from ..fitting.least_squares import relative_error
+from ..grid import GridTable
 from . import probe
 from .readings import Reading, Unsupported, reader_for
 from .report import Entry, Report
@@ -18,7 +19,7 @@ from .snapshot import Snapshot
 
 
 class _Plan(NamedTuple):
-    grid: Grid
+    grid: GridTable
     inputs: int
     verified: probe.Verified
     error: float
@@ -51,7 +52,7 @@ def accelerate(model: nn.Module) -> Report:
             continue
         swaps.append((layer, reader, plan, _accelerated_class(kind, reader)))
         report.entries.append(
-            Entry(name, reader.kind, True, f"{plan.grid.basis}, {plan.grid.num_centers} centres", plan.error)
+            Entry(name, reader.kind, True, f"{plan.grid.basis.name}, {plan.grid.num_centers} centres", plan.error)
         )
     for layer, reader, plan, new_class in swaps:  # only now, so that a failure above leaves the model whole
         layer.__class__ = new_class
@@ -65,19 +66,20 @@ def accelerate(model: nn.Module) -> Report:
 def _new_plan(layer: nn.Module, reader: type[Reading], forward: Callable[..., Any]) -> _Plan:
     verified = probe.verify(layer, reader, forward, on_grid=True)
     reading = reader(layer, verified.variant)
-    grid = reading.grid()
-    return _Plan(grid, reading.coefficients().shape[1], verified, _measured_error(reading, grid, forward))
+    coefficients = reading.coefficients()
+    grid = functional.table_of(reading.grid(), coefficients.shape[1], coefficients)
+    return _Plan(grid, coefficients.shape[1], verified, _measured_error(reading, grid, forward))
 
 
-def _on_kernels(reading: Reading, grid: Grid, x: Tensor) -> Tensor:
-    return reading.output(x, lambda z, coefficients: functional.apply(z, coefficients, grid, "auto"))
+def _on_kernels(reading: Reading, grid: GridTable, x: Tensor) -> Tensor:
+    return reading.output(x, lambda z, coefficients: ops.apply(z, coefficients, grid, "auto"))
 
 
-def _measured_error(reading: Reading, grid: Grid, forward: Callable[..., Any]) -> float:
+def _measured_error(reading: Reading, grid: GridTable, forward: Callable[..., Any]) -> float:
     """With the layer's real weights, dtype and device."""
     with probe.isolated(reading.knots.device), torch.no_grad():
         x = probe.probe_inputs(reading, torch.Generator().manual_seed(1), far=False).to(reading.coefficients())
-        error = fitting.relative_error(_on_kernels(reading, grid, x), forward(reading.layer, x))
+        error = relative_error(_on_kernels(reading, grid, x), forward(reading.layer, x))
     if error > max(1e-2, 32 * torch.finfo(x.dtype).eps):  # far above the rounding of TF32 and of the half types
         raise Unsupported(f"in {x.dtype} its code computes another function (off by {error:.1e})")
     return error
@@ -89,10 +91,10 @@ def _plan_for(layer: nn.Module, reader: type[Reading], forward: Callable[..., An
     if not isinstance(x, Tensor) or modes.current(x) != "eager" or hasattr(layer, "_is_replica") or not x.numel():
         return None
     knots = getattr(reader(layer, True), "knots", None)
-    if knots is None or x.is_meta or (x.dtype != knots.dtype and functional.autocast_dtype(x.device) is None):
+    if knots is None or x.is_meta or (x.dtype != knots.dtype and modes.autocast_dtype(x.device) is None):
         return None
     snapshot, plan = _plans.get(layer, (None, None))
-    if x.is_cuda and torch.cuda.is_current_stream_capturing():  # comparing grids would wait for the GPU
+    if modes.is_captured(x):  # comparing grids would wait for the GPU
         return None
     if snapshot is None or not snapshot.matches(layer, knots):
         try:

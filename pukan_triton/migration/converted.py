@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import checkpoint, functional
+from ..functional import formula
+from ..grid import table
 from ..layer import PUKANLayer
 from ..network import PUKAN
 
@@ -14,13 +15,13 @@ from ..network import PUKAN
 class ConvertedLayer(PUKANLayer):
     """A `PUKANLayer` that takes a checkpoint's number of centres, since each conversion chooses its own."""
 
-    def _check_saved_grid(self, state_dict: dict[str, Any], prefix: str) -> None:
-        state, weight = state_dict.get(prefix + "_extra_state"), state_dict.get(prefix + "weight")
-        if state is not None and weight is not None:
-            saved = checkpoint.decode(state, self.in_features)
-            if weight.shape == (self.out_features, self.in_features, saved.num_centers) != self.weight.shape:
-                self.replace_grid(saved, self.weight.new_zeros(weight.shape))
-        super()._check_saved_grid(state_dict, prefix)
+    def _prepare_to_load(self, state_dict: dict[str, Any], prefix: str, assign: bool) -> None:
+        saved, weight = state_dict.get(prefix + "grid_table"), state_dict.get(prefix + "weight")
+        if saved is not None and weight is not None and weight.dim() == 3:
+            outputs, inputs, centres = weight.shape
+            if (outputs, inputs) == (self.out_features, self.in_features) and centres != self.num_centers:
+                self.replace_grid(table.decode(saved, inputs, centres), self.weight.new_zeros(weight.shape))
+        super()._prepare_to_load(state_dict, prefix, assign)
 
 
 class AdaptedLayer(ConvertedLayer):
@@ -31,8 +32,7 @@ class AdaptedLayer(ConvertedLayer):
     returns_tuple: bool
 
     def forward(self, x: Tensor, use_layernorm: bool = True) -> Any:
-        y = functional.apply(self.basis_input(x) if use_layernorm else x, self.weight, self.grid, self.backend)
-        y = functional.add_base(y, x, self.base_activation, self.base_weight, self.bias)
+        y = formula(x, self.layernorm if use_layernorm else None, self._sum_edges, self._base())
         y = y.reshape(-1, self.out_features) if self.flattens else y
         return (y, None, None, None) if self.returns_tuple else y  # pykan's other three are (rows, O, I) each
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import fitting
-from ..analysis import evaluating
-from ..grid import MAX_CENTERS, checked_count
+from ..fitting.least_squares import MAX_FITTED_CENTERS, features_of, on_host, relative_error
+from ..grid.settings import MAX_CENTERS, checked_count
+from ..modes import evaluating
 from . import examples, probe, pykan_model
 from .converted import AdaptedLayer, ConvertedLayer, refuse_old_checkpoints
 from .readings import EfficientKANLayer, PaperLayer, Reading, Unsupported, reader_for
@@ -44,7 +44,7 @@ def convert(
     if not tolerance > 0:
         raise ValueError(f"tolerance must be positive; got {tolerance}")
     if num_centers is not None:
-        checked_count("num_centers", num_centers, 2, MAX_CENTERS)
+        checked_count("num_centers", num_centers, 2, MAX_CENTERS if fresh else MAX_FITTED_CENTERS)
     fit, held_out = ([], []) if example_inputs is None else examples.split(example_inputs)
 
     original, report = _copy(model), Report()  # running a model can change it, so the caller's never runs
@@ -127,8 +127,8 @@ def _new_layer(reading: Reading, fresh: bool, num_centers: int | None, in_pykan_
         num_centers or max(count, 2),
         basis=reading.grid().basis if paper else "gaussian",
         domain=torch.stack(reading.usual_range(), 1),
-        base_activation=None if base is None else base.activation,
-        bias=in_pykan_model or (base is not None and base.bias is not None),
+        base_activation=base.activation,
+        bias=in_pykan_model or base.bias is not None,
         init="paper" if paper else "fan_in",
         device=coefficients.device,
         dtype=coefficients.dtype,
@@ -137,7 +137,7 @@ def _new_layer(reading: Reading, fresh: bool, num_centers: int | None, in_pykan_
         new.layernorm, new.flattens, new.returns_tuple = reading.norm(), reading.flattens, reading.returns_tuple
     new.training = reading.layer.training
     new.weight.requires_grad_(coefficients.requires_grad)
-    for parameter, old in zip((new.base_weight, new.bias), base[1:] if base else (), strict=False):
+    for parameter, old in ((new.base_weight, base.weight), (new.bias, base.bias)):
         if parameter is not None and old is not None:
             parameter.requires_grad_(old.requires_grad)
             if not fresh:
@@ -176,13 +176,13 @@ def _keep_function(
     ]
 
     def output_error() -> float:
-        return max(map(fitting.relative_error, examples.outputs(converted, held_out, first_only), expected))
+        return max(map(relative_error, examples.outputs(converted, held_out, first_only), expected))
 
     # A layer that the examples do not reach has to meet the tolerance by itself.
     search(jobs, lambda: max([output_error(), *[_edge_error(*pair) for pair in unreached]]), tolerance, num_centers)
     report.error = output_error()
     new, old = (examples.input_gradients(model, held_out, first_only) for model in (converted, original))
-    report.gradient_error = None if new is None or old is None else fitting.relative_error(new, old)
+    report.gradient_error = None if new is None or old is None else relative_error(new, old)
     return {job.name: _edge_error(job, seen[job.name][:256]) for job in jobs if job.name in seen}
 
 
@@ -206,15 +206,15 @@ def _recording(jobs: list[Job]) -> Iterator[dict[str, Tensor]]:
 
 def _edge_error(job: Job, z: Tensor) -> float:
     """Of the part of the layer's output that was fitted."""
-    z = z.to("cpu", torch.float64)
+    z = on_host(z)
     result, expected = (
-        features(z).flatten(1) @ weight.detach().to(z).flatten(1).T
+        features(z).flatten(1) @ on_host(weight).flatten(1).T
         for features, weight in (
-            (fitting.features_of(job.new.grid), job.new.weight),
+            (features_of(job.new.grid), job.new.weight),
             (job.reading.features(), job.coefficients),
         )
     )
-    return fitting.relative_error(result, expected)
+    return relative_error(result, expected)
 
 
 def _methods(module: nn.Module) -> set[str]:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .. import fitting, functional, modes
+from .. import back_ends, functional, modes, ops
+from ..fitting.least_squares import relative_error
 from .readings import Reading, Unsupported, evenly_spaced
 from .snapshot import Snapshot
 
@@ -80,7 +81,8 @@ def _agreeing_ranks(original: Reading, forward: Callable[..., Any], on_grid: boo
             raise Unsupported("its grid is trained")
         original.grid()  # at the knots' own precision
     generator = torch.Generator().manual_seed(0)
-    twin = copy.deepcopy(original.layer).double()
+    twin = copy.deepcopy(original.layer)
+    twin = (twin if original.knots.is_cuda else twin.cpu()).double()  # other devices may have no float64
     reading = type(original)(twin, original.variant)
     with contextlib.suppress(Unsupported):  # take the knots' rounding out of the comparison
         original.grid()
@@ -89,7 +91,7 @@ def _agreeing_ranks(original: Reading, forward: Callable[..., Any], on_grid: boo
 
     def contract(z: Tensor, coefficients: Tensor) -> Tensor:
         if grid is not None:
-            return functional.apply(z, coefficients, grid, "reference")
+            return ops.apply(z, coefficients, functional.table_of(grid, z.shape[-1], coefficients), back_ends.FALLBACK)
         return features(z.cpu()).flatten(-2).to(z) @ coefficients.flatten(1).T
 
     def own(x: Tensor) -> Tensor:
@@ -143,7 +145,7 @@ def _compare_values(own: Callable, ours: Callable, x: Tensor) -> tuple[Tensor, T
         raise Unsupported("its code treats NaN in another way")
     row_size = expected.detach().abs().amax(-1, keepdim=True).clamp(min=1)
     expected, result = expected / row_size, result / row_size
-    if (error := fitting.relative_error(result.nan_to_num(), expected.nan_to_num())) > _TOLERANCE:
+    if (error := relative_error(result.nan_to_num(), expected.nan_to_num())) > _TOLERANCE:
         raise Unsupported(f"its code computes another function (off by {error:.1e})")
     return expected, result
 
@@ -157,5 +159,5 @@ def _compare_gradients(
     expected, results = (torch.autograd.grad(y, [x, *parameters], v, allow_unused=True) for y in outputs)
     for wanted, got in zip(expected, results, strict=True):
         both = wanted is not None and got is not None
-        if fitting.relative_error(got, wanted) > _TOLERANCE if both else wanted is not got:
+        if relative_error(got, wanted) > _TOLERANCE if both else wanted is not got:
             raise Unsupported("its code gives other gradients")

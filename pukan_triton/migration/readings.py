@@ -1,25 +1,22 @@
 """Other libraries' layers, read by their attributes. A reading is a guess at the function; `probe` checks it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import fitting, functional
+from ..bases import BASES
+from ..fitting import least_squares
+from ..functional import Base, formula
 from ..grid import Grid
 
 
 class Unsupported(Exception):
     """Why a layer cannot be swapped."""
-
-
-class Base(NamedTuple):
-    activation: Callable[[Tensor], Tensor]
-    weight: Tensor
-    bias: Tensor | None = None
 
 
 class Reading(ABC):
@@ -47,13 +44,15 @@ class Reading(ABC):
     def grid(self) -> Grid:
         """The features as one of our grids, if they are."""
 
-    def features(self) -> fitting.Features:
-        return fitting.features_of(self.grid())
+    def features(self) -> least_squares.Features:
+        return least_squares.features_of(self.grid())
 
     def support(self) -> tuple[Tensor, Tensor]:
         """The range beyond which the features have all but vanished."""
         grid = self.grid()
-        (lo, hi), tail = fitting.bounds_of(grid), (3 if grid.basis == "gaussian" and not grid.normalize else 8)
+        # Half a window at float16's rounding. A guarded ratio holds up until the guard takes over.
+        tail = 8 if grid.normalize else math.ceil(BASES[grid.basis].window(torch.float16, 0).per_scale / 2)
+        lo, hi = grid.bounds()
         spread = (hi - lo) / (grid.num_centers - 1) * grid.scale * tail
         return lo - spread, hi + spread
 
@@ -65,18 +64,16 @@ class Reading(ABC):
     def norm(self) -> nn.Module | None:
         return None
 
-    def base(self) -> Base | None:
-        return None
+    def base(self) -> Base:
+        return Base(None, None)
 
     def output(self, x: Tensor, contract: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """The layer's function, given the contraction of features at z with coefficients."""
-        norm, base = self.norm(), self.base()
-        y = contract(x if norm is None else norm(x), self.coefficients())
-        y = y if base is None else functional.add_base(y, x, *base)
+        y = formula(x, self.norm(), lambda z: contract(z, self.coefficients()), self.base())
         return y.reshape(-1, y.shape[-1]) if self.flattens else y
 
     def _knot_rows(self) -> Tensor:
-        return self.knots.detach().to("cpu", torch.float64).reshape(-1, self.knots.shape[-1])
+        return least_squares.on_host(self.knots).reshape(-1, self.knots.shape[-1])
 
     def _even_ends(self) -> tuple[Tensor, Tensor]:
         knots = self._knot_rows()
@@ -135,10 +132,10 @@ class FastKANLayer(Reading):
     def norm(self) -> nn.Module | None:
         return getattr(self.layer, "layernorm", None) if self.variant else None
 
-    def base(self) -> Base | None:
+    def base(self) -> Base:
         linear = getattr(self.layer, "base_linear", None)
         if linear is None or not getattr(self.layer, "use_base_update", True):
-            return None
+            return super().base()
         return Base(getattr(self.layer, "base_activation", F.silu), linear.weight, linear.bias)
 
 
@@ -160,7 +157,7 @@ class SplineLayer(Reading):
         inset = 2 * (hi - lo) / steps  # a cubic's centre is the middle of its five knots
         return Grid.create(len(lo), steps - 3, "cubic", domain=torch.stack([lo + inset, hi - inset], 1))
 
-    def features(self) -> fitting.Features:
+    def features(self) -> least_squares.Features:
         knots, degree = self._knot_rows(), self.degree
 
         def splines(points: Tensor) -> Tensor:  # the Cox-de Boor recursion

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..table import table
+from ..tools.markdown import table
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import fitting
 from ..bases import BASES
+from ..fitting import least_squares
 from ..grid import Grid
 from .converted import ConvertedLayer
 from .readings import Reading, SplineLayer, Unsupported
@@ -85,13 +85,15 @@ def _fit(jobs: list[Job], choice: Choice) -> None:
     for job in jobs:
         own = _radial_grid(job.reading)
         if choice.margin is None and own is not None:
-            grid = fitting.aligned(dataclasses.replace(own, normalize=True), choice.centres)
-            lo, hi = (bound.expand(job.new.in_features) for bound in fitting.bounds_of(grid))
+            grid = least_squares.aligned(dataclasses.replace(own, normalize=True), choice.centres)
+            lo, hi = (bound.expand(job.new.in_features) for bound in grid.bounds())
         else:
             lo, hi = _domain(job, choice.margin or 0.0)
             scale = choice.scale * BASES[job.new.basis].lowest_scale
             grid = Grid.create(len(lo), choice.centres, job.new.basis, scale, torch.stack([lo, hi], 1))
-        job.new.replace_grid(grid, fitting.refit(job.coefficients, job.reading.features(), grid, (lo, hi), job.samples))
+        job.new.replace_grid(
+            grid, least_squares.refit(job.coefficients, job.reading.features(), grid, (lo, hi), job.samples)
+        )
 
 
 def _domain(job: Job, margin: float) -> tuple[Tensor, Tensor]:

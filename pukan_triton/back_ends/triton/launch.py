@@ -1,148 +1,174 @@
 """Each kernel's launch: its arguments, its tile, and how its sum is split to fill the chip."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
-from ...bases import BASES, window
-from ...grid import Grid
-from ..contract import Terms, channel_count, highest_order
-from . import kernels, tiles
-from .tiles import Tile
-
-_too_large: set[tuple[Any, ...]] = set()  # tiles that did not fit a device
+from ...bases import Basis
+from ...grid import GridTable
+from ..protocol import Terms, Wanted, channel_count, empty_gradients, highest_order
+from . import kernels, profiles, tiles
 
 
-def tables(grid: Grid, inputs: int, terms: Terms, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The bounds and the terms on the device. They are copied there once, and live as long as the grid."""
-    if (terms, device) not in grid.cache:
-        grid.cache.setdefault((terms, device), torch.tensor(terms, dtype=torch.int32, device=device))
-    return grid.bounds(inputs, torch.float32, device), grid.cache[terms, device]
+class Constants(NamedTuple):
+    """What a kernel is compiled for. Kernels know it as `K`."""
+
+    I: int
+    O: int
+    G: int
+    STRIDE_O: int  # of the weight; or of the stored features, with rows for outputs
+    STRIDE_I: int
+    STRIDE_G: int
+    SLOT: int
+    CONSTANTS: tuple[float, ...]
+    WINDOW: tuple[float, float]
+    CHANNELS: int
+    TERMS: tuple[tuple[tuple[int, int], ...], ...]
+    ORDER: int
+    PRECISION: str
+    IS_PTX: bool
+    BLOCK_B: int
+    BLOCK_I: int
+    BLOCK_O: int
+    BLOCK_G: int
+
+
+class Variant(NamedTuple):
+    constants: Constants
+    options: dict[str, Any]  # the keywords of its launch
+
+
+def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, terms: Terms, out: Tensor) -> None:
+    def launch(K: Constants, run: Callable[..., None]) -> None:
+        programs = K.CHANNELS * _cdiv(len(x), K.BLOCK_B) * _cdiv(K.O, K.BLOCK_O)
+        parts, tiles_per_part = _split(_cdiv(K.I, K.BLOCK_I), programs, x.device, least=4)
+        summands = _summands(out, parts)
+        run(programs * parts, weight, summands, tiles_per_part)
+        _add_up(summands, out)
+
+    _launch("forward", launch, x, s, grid, terms, weight)
+
+
+def input_grad(
+    x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, grid: GridTable, terms: Terms, *dx_and_ds: Tensor | None
+) -> None:
+    def launch(K: Constants, run: Callable[..., None]) -> None:
+        run(_tiles_of_x(x, K), weight, v, *dx_and_ds)
+
+    _launch("input_grad", launch, x, s, grid, terms, weight, for_x=dx_and_ds[0] is not None)
+
+
+def weight_grad(x: Tensor, s: Tensor | None, v: Tensor, grid: GridTable, terms: Terms, out: Tensor) -> None:
+    def launch(K: Constants, run: Callable[..., None]) -> None:
+        programs = K.CHANNELS * math.prod(map(_cdiv, out.shape, (K.BLOCK_O, K.BLOCK_I, K.BLOCK_G)))
+        parts, tiles_per_part = _split(_cdiv(len(x), K.BLOCK_B), programs, x.device, least=2)
+        summands = _summands(out, parts * K.CHANNELS)
+        run(programs * parts, v, summands, tiles_per_part)
+        _add_up(summands, out)
+
+    _launch("weight_grad", launch, x, s, grid, terms, out)
+
+
+def expand(x: Tensor, s: Tensor | None, grid: GridTable, terms: Terms, out: Tensor) -> None:
+    _launch("expand", lambda K, run: run(K.CHANNELS * _tiles_of_x(x, K), out), x, s, grid, terms, out[0, :1])
+
+
+def contract(
+    x: Tensor, s: Tensor | None, z: Tensor, grid: GridTable, terms: Terms, wanted: Wanted
+) -> tuple[Tensor | None, Tensor | None]:
+    (dx, _, ds), z = empty_gradients(x, None, s, wanted), z.resolve_neg() if z.mT.is_contiguous() else plain_memory(z)
+    _launch("contract", lambda K, run: run(_tiles_of_x(x, K), z, dx, ds), x, s, grid, terms, z[0, :1], wanted.x)
+    return dx, ds
 
 
 def plain_memory(tensor: Tensor) -> Tensor:
     return tensor.contiguous().resolve_neg()
 
 
-class Launcher:
-    """For one weight, grid and list of terms. `strides` are the weight's, or on the wide route the features'."""
-
-    def __init__(self, weight: Tensor, grid: Grid, terms: Terms, rows: int) -> None:
-        self.weight, self.grid, self.terms, self.device = weight, grid, terms, weight.device
-        self.O, self.I, self.G = weight.shape
-        self.channels, self.order = channel_count(terms), highest_order(terms)
-        self.window = min(self.G, window(grid.basis, grid.scale, torch.float32, self.order))
-        self.chip = tiles.card(self.device)
-        self.products = tiles.precision(weight.dtype, self.chip)
-        self.wide = tiles.is_wide(rows, weight.shape, self.products, self.chip)
-
-    def forward(
-        self, x: Tensor, weight: Tensor | None, s: Tensor | None, out: Tensor, strides: tuple[int, ...]
-    ) -> None:
-        def launch(tile: Tile, shared: dict[str, Any]) -> None:
-            output_tiles, input_tiles = 1 if self.wide else _cdiv(self.O, tile.outputs), _cdiv(self.I, tile.inputs)
-            programs = self.channels * _cdiv(x.shape[0], tile.rows) * output_tiles
-            tiles_per_part = 1 if self.wide else self._share(input_tiles, programs, least=4)
-            parts = _cdiv(input_tiles, tiles_per_part)
-            summands = _summands(out, 1 if self.wide else parts)
-            kernels.forward[(programs * parts,)](
-                weight=weight,
-                out=summands,
-                tiles_per_part=tiles_per_part,
-                WINDOW=self.window,
-                **_named(strides),
-                **shared,
-            )
-            _add_up(summands, out)
-
-        self._launch("forward", launch, x, s, self.order)
-
-    def input_grad(
-        self,
-        x: Tensor,
-        weight: Tensor | None,
-        s: Tensor | None,
-        v: Tensor,
-        dx: Tensor | None,
-        ds: Tensor | None,
-        strides: tuple[int, ...],
-    ) -> None:
-        def launch(tile: Tile, shared: dict[str, Any]) -> None:
-            programs = _cdiv(x.shape[0], tile.rows) * _cdiv(self.I, tile.inputs)
-            kernels.input_grad[(programs,)](weight=weight, v=v, dx=dx, ds=ds, **_named(strides), **shared)
-
-        self._launch("input_grad", launch, x, s, self.order + (dx is not None))
-
-    def weight_grad(self, x: Tensor, s: Tensor | None, v: Tensor, out: Tensor) -> None:
-        def launch(tile: Tile, shared: dict[str, Any]) -> None:
-            blocks = map(_cdiv, self.weight.shape, (tile.outputs, tile.inputs, tile.centres))
-            programs, row_tiles = self.channels * math.prod(blocks), _cdiv(x.shape[0], tile.rows)
-            tiles_per_part = self._share(row_tiles, programs, least=2)
-            parts = _cdiv(row_tiles, tiles_per_part)
-            summands = _summands(out, parts * self.channels)
-            kernels.weight_grad[(programs * parts,)](
-                v=v, out=summands, tiles_per_part=tiles_per_part, WINDOW=self.window, BLOCK_G=tile.centres, **shared
-            )
-            _add_up(summands, out)
-
-        self._launch("weight_grad", launch, x, s, self.order)
-
-    def _share(self, steps: int, programs: int, least: int) -> int:
-        """How many of a sum's steps one program takes, so that about four programs run on each processor."""
-        return max(least, _cdiv(steps, max(1, 4 * self.chip.processors // programs)))
-
-    def _launch(
-        self, kernel: str, launch: Callable[[Tile, dict[str, Any]], None], x: Tensor, s: Tensor | None, order: int
-    ) -> None:
-        """Call `launch` with the first tile that fits, and the arguments that all the kernels take."""
-        case = (self.weight.shape, self.weight.itemsize, self.products, s is None, self.window * self.grid.normalize)
-        *larger, smallest = tiles.choices("wide" if self.wide else kernel, *case)
-        with torch.cuda.device(self.device.index if x.is_cuda else -1):  # Triton launches on the current device
-            for tile in larger:
-                attempt = (self.device, kernel, case, tile)
-                if attempt not in _too_large:
-                    try:
-                        return launch(tile, self._shared(x, s, order, tile))
-                    except triton.OutOfResources:
-                        _too_large.add(attempt)
-            launch(smallest, self._shared(x, s, order, smallest))
-
-    def _shared(self, x: Tensor, s: Tensor | None, order: int, tile: Tile) -> dict[str, Any]:
-        grid, basis = self.grid, BASES[self.grid.basis]
-        bounds, terms = tables(grid, self.I, self.terms, self.device)
-        rate = 1 / grid.scale**2 if basis.family == "gaussian" else basis.rate / grid.scale
-        return {
-            "x": plain_memory(x),
-            "s": None if s is None else plain_memory(s),
-            "bounds": bounds,
-            "terms": terms,
-            "k": (rate, *basis.polynomial[1:], grid.guard, grid.reach(torch.float32)),
-            "rows": x.shape[0],
-            "term_count": len(self.terms),
-            "channels": self.channels,
-            "I": self.I,
-            "O": self.O,
-            "G": self.G,
-            "FAMILY": basis.family,
-            "NORMALIZE": grid.normalize,
-            "SHIFTED": grid.shifted,
-            "ORDER": order,
-            "PRECISION": self.products,
-            "BLOCK_B": tile.rows,
-            "BLOCK_I": tile.inputs,
-            "BLOCK_O": tile.outputs,
-            "num_warps": tile.warps,
-            "num_stages": tile.stages,
-            "enable_fp_fusion": True,
-        }
+def _launch(
+    name: str,
+    launch: Callable[[Constants, Callable[..., None]], None],
+    x: Tensor,
+    s: Tensor | None,
+    grid: GridTable,
+    terms: Terms,
+    like: Tensor,
+    for_x: bool = False,
+) -> None:
+    """Call `launch` with the first variant that fits the card. `like` has the weight's shape, layout and dtype."""
+    shared = plain_memory(x), None if s is None else plain_memory(s), grid.values, len(x)
+    products, layout = (
+        tiles.precision(like.dtype, tiles.card(x.device)),
+        (like.shape, like.stride()[1:], like.stride(0)),
+    )
+    candidates = variants(name, x.device, *layout, like.itemsize, products, grid.basis, terms, s is None, for_x)
+    with torch.cuda.device(x.device.index if x.is_cuda else -1):  # Triton launches on the current device
+        for variant in tuple(candidates):
+            try:
+                return launch(variant.constants, functools.partial(_run, name, variant, shared))
+            except triton.OutOfResources:
+                if variant is candidates[-1]:
+                    raise
+                candidates[:] = [other for other in candidates if other is not variant]
 
 
-def _named(strides: tuple[int, ...]) -> dict[str, int]:
-    return {"STRIDE_O": strides[0], "STRIDE_I": strides[1], "STRIDE_G": strides[2]}
+def _run(name: str, variant: Variant, shared: tuple[Any, ...], programs: int, *own: Any) -> None:
+    getattr(kernels, name)[(programs,)](*shared, *own, K=variant.constants, **variant.options)
+
+
+@functools.lru_cache(maxsize=1024)
+def variants(
+    name: str,
+    device: torch.device,
+    shape: torch.Size,
+    strides: tuple[int, ...],
+    outer_stride: int,
+    itemsize: int,
+    products: str,
+    basis: Basis,
+    terms: Terms,
+    plain: bool,
+    for_x: bool,
+) -> list[Variant]:
+    """One for each tile, in order of preference. `_launch` strikes out those that prove too large for the device."""
+    if (profile := getattr(profiles, basis.family, None)) is None:
+        raise NotImplementedError(f"the {basis.name} basis needs a function {basis.family!r} in triton/profiles.py")
+    (outputs, inputs, centres), order = shape, highest_order(terms, for_x)
+    if name in ("expand", "contract"):  # torch reports any stride for an axis of one row
+        outer_stride = inputs * centres
+    window = basis.window(torch.float32, order)
+    usual_scale, normalised = basis.checked(None, True)
+    usual_window = min(centres, window.at(usual_scale)) * normalised
+    by_channel = [[(t, n) for t, (c, n) in enumerate(terms) if c == channel] for channel in range(channel_count(terms))]
+    problem = (
+        *(inputs, outputs, centres, outer_stride, *strides),
+        *(basis.slot, basis.constants, tuple(window)),
+        *(len(by_channel), tuple(itertools.zip_longest(*by_channel, fillvalue=(-1, -1))), order),
+        *(products, tiles.card(device).is_ptx),
+    )
+    return [
+        Variant(
+            Constants._make((*problem, tile.rows, tile.inputs, tile.outputs, tile.centres)),
+            {"PROFILE": profile, "num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True},
+        )
+        for tile in tiles.choices(name, shape, itemsize, products, plain, usual_window)
+    ]
+
+
+def _tiles_of_x(x: Tensor, K: Constants) -> int:
+    return _cdiv(len(x), K.BLOCK_B) * _cdiv(K.I, K.BLOCK_I)
+
+
+def _split(steps: int, programs: int, device: torch.device, least: int) -> tuple[int, int]:
+    """A sum's parts, and the steps in each, so that about four programs run on each processor."""
+    each = max(least, _cdiv(steps, max(1, 4 * tiles.card(device).processors // programs)))
+    return _cdiv(steps, each), each
 
 
 def _summands(out: Tensor, count: int) -> Tensor:
@@ -150,7 +176,7 @@ def _summands(out: Tensor, count: int) -> Tensor:
 
 
 def _add_up(summands: Tensor, out: Tensor) -> None:
-    """In a fixed order: atomics would not repeat."""
+    """In a fixed order, so that results are deterministic, as they would not be with atomic adds."""
     if summands is out:
         return
     if out.dtype == torch.float32:

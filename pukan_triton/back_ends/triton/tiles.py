@@ -13,6 +13,7 @@ class Card(NamedTuple):
     processors: int
     exact_float32: str  # the `input_precision` that gives float32's accuracy
     fast_float32: bool  # whether that beats the vendor's float32 GEMM
+    is_ptx: bool = True  # whether kernels are compiled through PTX, and so can hold lines of it
 
 
 class Tile(NamedTuple):
@@ -26,14 +27,17 @@ class Tile(NamedTuple):
 
 @functools.cache
 def card(device: torch.device) -> Card:
-    if device.type == "cpu":  # the interpreter: a small chip, so that small tests still split their reductions
-        return Card(4, "tf32x3", True)
+    if triton.knobs.runtime.interpret:  # a small chip, so that small tests still split their reductions
+        return Card(4, "tf32x3", True, is_ptx=False)
     properties = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        return Card(properties.multi_processor_count, "ieee", False)
+        return Card(properties.multi_processor_count, "ieee", False, is_ptx=False)
+    return nvidia_card((properties.major, properties.minor), properties.multi_processor_count)
+
+
+def nvidia_card(capability: tuple[int, int], processors: int) -> Card:
     # Only data-centre chips run TF32 more than three times as fast as float32.
-    data_centre = (properties.major, properties.minor) in ((8, 0), (9, 0)) or properties.major == 10
-    return Card(properties.multi_processor_count, "tf32x3", data_centre)
+    return Card(processors, "tf32x3", capability in ((8, 0), (9, 0)) or capability[0] == 10)
 
 
 def precision(dtype: torch.dtype, chip: Card) -> str:
@@ -56,7 +60,6 @@ def is_wide(rows: int, weight_shape: torch.Size, products: str, chip: Card) -> b
     return outputs > (32 if not chip.fast_float32 else 128 if rows < 1024 else 2**31)
 
 
-@functools.cache
 def choices(
     kernel: str, weight_shape: torch.Size, itemsize: int, products: str, plain: bool, window: int
 ) -> list[Tile]:
@@ -65,7 +68,7 @@ def choices(
     `window` is how many centres the denominator sums. The sizes keep every kernel free of register spills.
     """
     outputs, inputs, centres = weight_shape
-    if kernel == "wide":
+    if kernel in ("expand", "contract"):
         return [Tile(32 if plain else 16, 32, 16, 4, 1)]
     # Split products hold each operand twice, and derivatives hold a sum for each order.
     block_o = min(max(16, triton.next_power_of_2(outputs)), 128 if plain and products != "tf32x3" else 64)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import modes
+from .. import modes
 
 Rule = Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
 

@@ -1,15 +1,17 @@
 """Least squares between two bases. An input's edges share its basis, so the fit never touches the outputs."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from .back_ends import reference
-from .grid import Grid
+from .. import ops
+from ..functional import table_of
+from ..grid import Grid
 
 Features = Callable[[Tensor], Tensor]  # points (M, I) to values (M, I, n), in float64 on the CPU
+
+MAX_FITTED_CENTERS = 4096  # a fit holds centres² numbers for each input, and takes centres³ steps
 
 _CHUNK = 2**22  # feature values held at a time
 _EVERYWHERE = 1e-2  # the weight of the whole domain, beside the samples' 1: keeps gaps between them sane
@@ -17,25 +19,19 @@ _BEYOND = 1e-9  # the weight of each point outside the domain: keeps the ends fr
 
 
 def features_of(grid: Grid) -> Features:
-    return lambda points: reference.features(points, grid)[0]
+    def features(points: Tensor) -> Tensor:
+        like = points.new_empty(1, points.shape[-1], grid.num_centers)
+        return ops.features(points, like, table_of(grid, points.shape[-1], points), "auto")
 
-
-def bounds_of(grid: Grid) -> tuple[Tensor, Tensor]:
-    lo, hi = torch.tensor(grid.domain, dtype=torch.float64, device="cpu").unbind(1)
-    return lo, hi
-
-
-def on_range(grid: Grid, num_centers: int, lo: Tensor, hi: Tensor, scale: float) -> Grid:
-    """A grid of the same kind with other centres."""
-    return Grid.create(len(lo), num_centers, grid.basis, scale, torch.stack([lo, hi], 1), grid.normalize, grid.guard)
+    return features
 
 
 def aligned(grid: Grid, num_centers: int, per_spacing: int = 1) -> Grid:
     """A grid with `per_spacing` steps for each of this one's, whose centres include these; the rest pad both ends."""
-    lo, hi = bounds_of(grid)
+    lo, hi = grid.bounds()
     steps = (grid.num_centers - 1) * per_spacing
     spare, spacing = num_centers - 1 - steps, (hi - lo) / steps
-    return on_range(grid, num_centers, lo - spare // 2 * spacing, hi + (spare - spare // 2) * spacing, grid.scale)
+    return grid.on_range(lo - spare // 2 * spacing, hi + (spare - spare // 2) * spacing, num_centers=num_centers)
 
 
 def gram(points: Tensor, weights: Tensor, left: Features, rights: Sequence[Features], size: int) -> list[Tensor]:
@@ -73,16 +69,17 @@ def refit(
     diagonal = normal.diagonal(dim1=1, dim2=2)
     diagonal += 1e-11 * diagonal.mean(1, keepdim=True) + 1e-300  # wide profiles are nearly dependent
     transfer = torch.cholesky_solve(cross, torch.linalg.cholesky(normal))
-    fitted = transfer @ weight.detach().to("cpu", torch.float64).permute(1, 2, 0)
+    fitted = transfer @ on_host(weight).permute(1, 2, 0)
     return fitted.permute(2, 0, 1).contiguous().to(weight)
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """In float64 on the CPU. It moves first, since some devices have no float64."""
+    return tensor.detach().cpu().double()
 
 
 def relative_error(result: Tensor, expected: Tensor) -> float:
     """The RMS difference over the RMS of `expected`; infinite if either holds a NaN."""
-    result, expected = result.detach().to("cpu", torch.float64), expected.detach().to("cpu", torch.float64)
+    result, expected = on_host(result), on_host(expected)
     error = float((result - expected).norm() / expected.norm().clamp(min=1e-300))
     return error if error == error else float("inf")
-
-
-def with_scale(grid: Grid, scale: float) -> Grid:
-    return dataclasses.replace(grid, scale=scale)

@@ -1,6 +1,6 @@
 """The differentiable primitives: one set of derivative rules over any back end, in every PyTorch mode.
 
-See `back_ends.contract` for the scalar T whose partial derivatives these are.
+See `back_ends.protocol` for the scalar T whose partial derivatives these are.
 """
 
 from typing import Any, NamedTuple
@@ -8,29 +8,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import back_ends, modes
-from .back_ends import reference
-from .back_ends.contract import (
-    MAX_KERNEL_ORDER,
-    PLAIN,
-    Gradients,
-    Terms,
-    Wanted,
-    empty_gradients,
-    highest_order,
-    output_shape,
-)
-from .grid import Grid
+from .. import back_ends, modes
+from ..back_ends.protocol import Backend, Gradients, Terms, Wanted, empty_gradients, highest_order, output_shape
+from ..bases import BASES
+from ..grid import GridTable, table
+
+_STANDARD_OPS = back_ends.load(back_ends.FALLBACK)
 
 # Asking autograd whether it wants a leaf's gradient can cost an exception, which is as slow as this many multiply-adds.
 _WORTH_ASKING = 2**22
 
 
 class Call(NamedTuple):
-    """A primitive's arguments that are not tensors."""
+    """A primitive's arguments that are not differentiated."""
 
     backend: str
-    grid: Grid
+    grid: GridTable
     terms: Terms
 
 
@@ -40,11 +33,9 @@ def forward(x: Tensor, weight: Tensor, s: Tensor | None, call: Call) -> Tensor:
         return forward(x, weight.float(), s, call).half()
     mode = _mode(call, False, x, weight, s)
     if mode == "plain ops":
-        return reference.forward(x, weight, s, call.grid, call.terms)
+        return _STANDARD_OPS.forward(x, weight, s, call.grid, call.terms)
     if mode == "traced":
-        if call.backend == "triton" and torch.compiler.is_dynamo_compiling():
-            _place_tables(call.grid.key, modes.fixed(x.shape[1]), call.terms, x.device)
-        return _forward_op(x, weight, s, call.backend, call.grid.key, _flatten(call.terms))
+        return _forward_op(x, weight, s, *_flat(call))
     if torch.is_grad_enabled():
         return _Forward.apply(x, weight, s, call)
     return _run_forward(x, weight, s, call)
@@ -59,19 +50,25 @@ def gradients(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, call: Call
         return dx, None if dweight is None else dweight.half(), ds
     mode = _mode(call, wanted.x, x, weight, s, v)
     if mode == "plain ops":
-        return reference.gradients(x, weight, s, v, call.grid, call.terms, wanted)
+        return _STANDARD_OPS.gradients(x, weight, s, v, call.grid, call.terms, wanted)
     if mode == "traced":
-        results = _gradients_op(x, weight, s, v, call.backend, call.grid.key, _flatten(call.terms), list(wanted))
-        return _only(wanted, results)
+        return _only(wanted, _gradients_op(x, weight, s, v, *_flat(call), list(wanted)))
     if torch.is_grad_enabled():
         return _Gradients.apply(x, weight, s, v, call, wanted)
     return _run_gradients(x, weight, s, v, call, wanted)
 
 
+def features(x: Tensor, call: Call, dtype: torch.dtype) -> Tensor:
+    """dT/dz of the plain layer: psi, (B, I, G)."""
+    if x.numel() and _mode(call, False, x) == "eager":
+        return _Features.apply(x, call, dtype)
+    return _run_expand(_STANDARD_OPS, x, call, dtype)
+
+
 def _mode(call: Call, for_x: bool, *tensors: Tensor | None) -> modes.Mode:
-    if call.backend == "reference" or (call.terms is not PLAIN and highest_order(call.terms, for_x) > MAX_KERNEL_ORDER):
+    if not back_ends.has_kernels(call.backend, highest_order(call.terms, for_x)):
         return "plain ops"
-    return modes.current(*tensors)
+    return modes.current(call.grid.values, *tensors)
 
 
 def _run_forward(x: Tensor, weight: Tensor, s: Tensor | None, call: Call) -> Tensor:
@@ -85,6 +82,12 @@ def _run_gradients(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, call:
         dx, dweight, ds = empty_gradients(x, weight, s, wanted)
         return dx, None if dweight is None else dweight.zero_(), ds
     return back_ends.load(call.backend).gradients(x, weight, s, v, call.grid, call.terms, wanted)
+
+
+def _run_expand(backend: Backend, x: Tensor, call: Call, dtype: torch.dtype) -> Tensor:
+    out = x.new_empty((*x.shape, call.grid.num_centers), dtype=dtype)
+    backend.expand(x, None, call.grid, call.terms, out.unsqueeze(0))
+    return out
 
 
 # The derivative rules.
@@ -146,6 +149,8 @@ def _needs(ctx: Any, x: Tensor, weight: Tensor, count: int) -> list[bool]:
 
 
 def _save(ctx: Any, call: Call, ask_engine: bool, *tensors: Any) -> None:
+    """The grid table is held, not saved: DDP rewrites it with the same values at every forward, which autograd
+    would take for a change."""
     ctx.save_for_backward(*tensors)
     ctx.call, ctx.ask_engine, ctx.has_s = call, ask_engine, tensors[2] is not None
 
@@ -176,22 +181,32 @@ class _Gradients(torch.autograd.Function):
         return *_gradients_rule(ctx, *grads), None, None
 
 
+class _Features(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, call: Call, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.call = call
+        return _run_expand(back_ends.load(call.backend), x, call, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        (x,), (z,), call = ctx.saved_tensors, grads, ctx.call
+        on_kernels = not torch.is_grad_enabled() and _mode(call, True, z) == "eager"
+        backend = back_ends.load(call.backend) if on_kernels else _STANDARD_OPS
+        dx, _ = backend.contract(x, None, z.unsqueeze(0), call.grid, call.terms, Wanted(x=True, weight=False, s=False))
+        return dx, None, None
+
+
 # Traced modes: registered ops with the same rules. An op takes only flat values and returns only tensors.
 
 
-@modes.constant_when_compiled
-def _place_tables(grid: str, inputs: int, terms: Terms, device: torch.device) -> bool:
-    """Runs while compiling: under `mode="reduce-overhead"`, an op may not allocate tensors that outlive it."""
-    back_ends.load("triton").tables(Grid.from_key(grid), inputs, terms, device)  # type: ignore[attr-defined]
-    return True
+def _flat(call: Call) -> tuple[Tensor, str, str, list[int]]:
+    return call.grid.values, call.grid.basis.name, call.backend, [value for term in call.terms for value in term]
 
 
-def _flatten(terms: Terms) -> list[int]:
-    return [value for term in terms for value in term]
-
-
-def _call(backend: str, grid: str, terms: list[int]) -> Call:
-    return Call(backend, Grid.from_key(grid), tuple(zip(terms[::2], terms[1::2], strict=True)))
+def _call(weight: Tensor, values: Tensor, basis: str, backend: str, terms: list[int]) -> Call:
+    grid = table.resolved(values, BASES[basis], weight.shape[2])
+    return Call(backend, grid, tuple(zip(terms[::2], terms[1::2], strict=True)))
 
 
 def _only(wanted: Any, tensors: Any) -> Gradients:
@@ -204,28 +219,25 @@ def _filled(x: Tensor, results: Gradients) -> tuple[Tensor, Tensor, Tensor]:
     return dx, dweight, ds
 
 
-@torch.library.custom_op("pukan_triton::forward", mutates_args=())
-def _forward_op(x: Tensor, weight: Tensor, s: Tensor | None, backend: str, grid: str, terms: list[int]) -> Tensor:
-    return _run_forward(x, weight, s, _call(backend, grid, terms))
+_FLAT_CALL = "Tensor table, str basis, str backend, int[] terms"
+_FORWARD = f"(Tensor x, Tensor weight, Tensor? s, {_FLAT_CALL}) -> Tensor"
+_GRADIENTS = f"(Tensor x, Tensor weight, Tensor? s, Tensor v, {_FLAT_CALL}, bool[] wanted) -> (Tensor, Tensor, Tensor)"
 
 
-@torch.library.custom_op("pukan_triton::gradients", mutates_args=())
-def _gradients_op(
-    x: Tensor,
-    weight: Tensor,
-    s: Tensor | None,
-    v: Tensor,
-    backend: str,
-    grid: str,
-    terms: list[int],
-    wanted: list[bool],
-) -> tuple[Tensor, Tensor, Tensor]:
-    return _filled(x, _run_gradients(x, weight, s, v, _call(backend, grid, terms), Wanted(*wanted)))
+@torch.library.custom_op("pukan_triton::forward", mutates_args=(), schema=_FORWARD)
+def _forward_op(x: Tensor, weight: Tensor, s: Tensor | None, *call: Any) -> Tensor:
+    return _run_forward(x, weight, s, _call(weight, *call))
+
+
+@torch.library.custom_op("pukan_triton::gradients", mutates_args=(), schema=_GRADIENTS)
+def _gradients_op(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *call, wanted = rest
+    return _filled(x, _run_gradients(x, weight, s, v, _call(weight, *call), Wanted(*wanted)))
 
 
 @_forward_op.register_fake
 def _(x: Tensor, weight: Tensor, s: Tensor | None, *call: Any) -> Tensor:
-    return weight.new_empty(output_shape(x, weight, s, _call(*call).terms))
+    return weight.new_empty(output_shape(x, weight, s, _call(weight, *call).terms))
 
 
 @_gradients_op.register_fake
@@ -234,16 +246,16 @@ def _(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, *rest: Any) -> tup
 
 
 def _setup_forward(ctx: Any, inputs: Any, output: Any) -> None:
-    _save(ctx, _call(*inputs[3:]), False, *inputs[:3])
+    x, weight, s, *call = inputs
+    _save(ctx, _call(weight, *call), False, x, weight, s)
 
 
 def _setup_gradients(ctx: Any, inputs: Any, output: Any) -> None:
-    _save(ctx, _call(*inputs[4:7]), False, *inputs[:4])
-    ctx.wanted = inputs[7]
+    x, weight, s, v, *call, ctx.wanted = inputs
+    _save(ctx, _call(weight, *call), False, x, weight, s, v)
 
 
-_forward_op.register_autograd(lambda ctx, v: (*_forward_rule(ctx, v), None, None, None), setup_context=_setup_forward)
+_forward_op.register_autograd(lambda ctx, v: (*_forward_rule(ctx, v), *[None] * 4), setup_context=_setup_forward)
 _gradients_op.register_autograd(
-    lambda ctx, *grads: (*_gradients_rule(ctx, *_only(ctx.wanted, grads)), None, None, None, None),
-    setup_context=_setup_gradients,
+    lambda ctx, *grads: (*_gradients_rule(ctx, *_only(ctx.wanted, grads)), *[None] * 5), setup_context=_setup_gradients
 )

@@ -2,16 +2,18 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import functional, modes
+from .. import modes, ops
+from ..functional import formula
+from ..layer import PUKANLayer
+from ..network import PUKAN
 from .activations import rule_for
-from .layer import PUKANLayer
-from .network import PUKAN
 
 Step = Callable[[Tensor], Tensor]
 
@@ -23,10 +25,21 @@ class Derivatives(NamedTuple):
     laplacian: Tensor  # (N, O): the sum of `second` over all d inputs
 
 
-class _Jet(NamedTuple):
+@dataclass
+class _Jet:
     value: Tensor  # (N, width)
     first: Tensor  # (d, N, width)
     second: Tensor | None  # (d, N, width), or None for zeros
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.value.dtype
+
+    def __add__(self, other: "_Jet | Tensor") -> "_Jet":
+        if isinstance(other, Tensor):  # a constant
+            return _Jet(self.value + other, self.first, self.second)
+        assert self.second is not None and other.second is not None  # both have been through a curve
+        return _Jet(self.value + other.value, self.first + other.first, self.second + other.second)
 
 
 def derivatives(model: Step | Sequence[Step], x: Tensor) -> Derivatives:
@@ -41,10 +54,10 @@ def derivatives(model: Step | Sequence[Step], x: Tensor) -> Derivatives:
     if x.dim() != 2:
         raise ValueError(f"x must have shape (points, inputs); got {tuple(x.shape)}")
     steps = _steps(model)
-    lowered = functional.autocast_dtype(x.device) is not None
+    lowered = modes.autocast_dtype(x.device) is not None
     if lowered and x.dtype in (torch.bfloat16, torch.float16):
         x = x.float()
-    with functional.without_autocast(x.device):
+    with modes.without_autocast(x.device):
         if all(_can_sweep(step) for step in steps):
             jet = _sweep(steps, x)
         elif torch.compiler.is_compiling():  # compiled code has no double backward
@@ -84,13 +97,16 @@ def _through(jet: _Jet, step: Any) -> _Jet:
         step.check_first_batch(jet.value)
         return functools.reduce(_through, step.layers, jet)
     if isinstance(step, PUKANLayer):
-        return _through_layer(jet, step)
+        base = step._base()
+        if base.activation is not None:
+            base = base._replace(activation=lambda jet: _through_elementwise(jet, step.base_activation))
+        return formula(jet, None, lambda jet: _through_edges(jet, step), base, _through_linear)
     if isinstance(step, nn.Linear):
         return _through_linear(jet, step.weight, step.bias)
     return _through_elementwise(jet, step)
 
 
-def _through_layer(jet: _Jet, layer: PUKANLayer) -> _Jet:
+def _through_edges(jet: _Jet, layer: PUKANLayer) -> _Jet:
     """The chain rule as channels: psi, then psi' * first, then psi'' * first² + psi' * second."""
     d = jet.first.shape[0]
     factors = [torch.ones_like(jet.value).unsqueeze(0), jet.first, jet.first.square()]
@@ -98,13 +114,10 @@ def _through_layer(jet: _Jet, layer: PUKANLayer) -> _Jet:
     if jet.second is not None:
         factors.append(jet.second)
         terms += [(1 + d + k, 1) for k in range(d)]
-    y = functional.apply_terms(jet.value, layer.weight, torch.cat(factors), layer.grid, tuple(terms), layer.backend)
+    grid = layer.table_for_call()
+    y = ops.apply_terms(jet.value, layer.weight, torch.cat(factors), grid, tuple(terms), layer.backend)
     value, first, second = y.split([1, d, d])
-    value = value.squeeze(0)
-    if layer.base_activation is not None and layer.base_weight is not None:
-        base = _through_linear(_through_elementwise(jet, layer.base_activation), layer.base_weight, None)
-        value, first, second = value + base.value, first + base.first, second + base.second
-    return _Jet(value if layer.bias is None else value + layer.bias, first, second)
+    return _Jet(value.squeeze(0), first, second)
 
 
 def _through_linear(jet: _Jet, weight: Tensor, bias: Tensor | None) -> _Jet:
@@ -112,7 +125,7 @@ def _through_linear(jet: _Jet, weight: Tensor, bias: Tensor | None) -> _Jet:
     return _Jet(F.linear(jet.value, weight, bias), F.linear(jet.first, weight), second)
 
 
-def _through_elementwise(jet: _Jet, activation: Step) -> _Jet:
+def _through_elementwise(jet: _Jet, activation: Any) -> _Jet:
     rule = rule_for(activation)
     assert rule is not None
     value, slope, curvature = rule(jet.value)

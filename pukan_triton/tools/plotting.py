@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from . import fitting
-from .layer import PUKANLayer
+from ..layer import PUKANLayer
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure, FigureBase
@@ -23,7 +22,7 @@ def plot_edges(layer: PUKANLayer) -> "Figure":
     except ImportError as error:
         raise ImportError("plot_edges needs matplotlib: pip install 'pukan_triton[plot]'") from error
 
-    (lo, hi), inputs, outputs = fitting.bounds_of(layer.grid), layer.in_features, layer.out_features
+    (lo, hi), inputs, outputs = layer.grid.bounds(), layer.in_features, layer.out_features
     unit = torch.linspace(0, 1, max(100, 4 * layer.num_centers), dtype=torch.float64, device="cpu").unsqueeze(1)
     t = (lo + (hi - lo) * unit).expand(-1, inputs)
     points = t.to(layer.weight)

@@ -10,6 +10,9 @@ Its partial derivatives are the three primitives, and their own derivatives are 
     input grad    dT/ds, and dT/dx = sum_t s[t] * (dT/ds one order up)    (T, B, I) and (B, I)
     weight grad   dT/dweight                                              (O, I, G)
 
+`expand` and `contract` are the same with the weight left out: for z = v × weight, `expand` is dT/dz, which is the
+features, and `contract` is the input grad from z.
+
 The plain layer is the single term (0, 0) with s = None, meaning ones; its output has no channel axis.
 The output and v have the weight's dtype, and s has x's. Features and sums are computed in float32 or better.
 """
@@ -19,11 +22,14 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..grid import Grid
+from ..grid import GridTable
 
 Terms = tuple[tuple[int, int], ...]
 PLAIN: Terms = ((0, 0),)
-MAX_KERNEL_ORDER = 3
+
+# Beyond these distances from the grid the features have reached their limits, so t is clamped there.
+REACH_IN_SCALES = 1e3
+REACH_OF_A_RATIO = {torch.float32: 1e9, torch.float64: 1e30}  # in spacings
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # for x, weight and s
 
@@ -34,13 +40,31 @@ class Wanted(NamedTuple):
     s: bool
 
 
-class Backend(Protocol):
+class Halves(Protocol):
+    """The primitives without the weight. Features and z are (C, B, I, G), with I or G adjacent in memory."""
+
+    def expand(self, x: Tensor, s: Tensor | None, grid: GridTable, terms: Terms, out: Tensor) -> None: ...
+
+    def contract(
+        self, x: Tensor, s: Tensor | None, z: Tensor, grid: GridTable, terms: Terms, wanted: Wanted
+    ) -> tuple[Tensor | None, Tensor | None]: ...
+
+
+class Backend(Halves, Protocol):
     """Inputs have any strides and at least one row. Results are new contiguous tensors, never views."""
 
-    def forward(self, x: Tensor, weight: Tensor, s: Tensor | None, grid: Grid, terms: Terms) -> Tensor: ...
+    KERNEL_ORDERS: range  # the derivatives that it has kernels for; the others run as standard ops
+
+    def obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Why it cannot serve such tensors, or None if it can."""
+
+    def rows_to_lower(self, weight_shape: tuple[int, ...], dtype: torch.dtype) -> int | None:
+        """The rows from which casting a float32 weight to autocast's dtype pays, or None if it never does."""
+
+    def forward(self, x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, terms: Terms) -> Tensor: ...
 
     def gradients(
-        self, x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, grid: Grid, terms: Terms, wanted: Wanted
+        self, x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, grid: GridTable, terms: Terms, wanted: Wanted
     ) -> Gradients:
         """The input and weight gradients, in one call so that they can share one evaluation of the features."""
 
@@ -59,13 +83,11 @@ def output_shape(x: Tensor, weight: Tensor, s: Tensor | None, terms: Terms) -> t
     return rows_by_outputs if s is None else (channel_count(terms), *rows_by_outputs)
 
 
-def empty_gradients(x: Tensor, weight: Tensor, s: Tensor | None, wanted: Wanted) -> Gradients:
+def empty_gradients(x: Tensor, weight: Tensor | None, s: Tensor | None, wanted: Wanted) -> Gradients:
     return (
         torch.empty_like(x, memory_format=torch.contiguous_format) if wanted.x else None,
-        torch.empty_like(weight, memory_format=torch.contiguous_format) if wanted.weight else None,
+        torch.empty_like(weight, memory_format=torch.contiguous_format)
+        if wanted.weight and weight is not None
+        else None,
         torch.empty_like(s, memory_format=torch.contiguous_format) if wanted.s and s is not None else None,
     )
-
-
-def feature_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32

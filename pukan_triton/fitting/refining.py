@@ -1,28 +1,32 @@
 """The same function on a finer grid."""
 
 import copy
+import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from . import fitting
-from .bases import BASES
-from .functional import check_input, without_autocast
-from .grid import MAX_CENTERS, Grid, checked_count
+from ..bases import BASES
+from ..grid.module import GridModule
+from ..grid.settings import Grid, checked_count
+from ..modes import without_autocast
+from ..ops import check_input
+from . import least_squares
 
-if TYPE_CHECKING:
-    from .layer import PUKANLayer
+Layer = TypeVar("Layer", bound=GridModule)
 
 TOLERANCE = 1e-3
 _PROBES = 4096
 
 
 @torch.no_grad()
-def refined(layers: Sequence["PUKANLayer"], num_centers: int, x: Tensor | None) -> list["PUKANLayer"]:
+def refined(layers: Sequence[Layer], num_centers: int, x: Tensor | None) -> list[Layer]:
     """Copies of a stack of layers that give the same output on the first one's domain, and on x."""
-    checked_count("num_centers", num_centers, max(layer.num_centers for layer in layers), MAX_CENTERS)
+    checked_count(
+        "num_centers", num_centers, max(layer.num_centers for layer in layers), least_squares.MAX_FITTED_CENTERS
+    )
     if not all(isinstance(layer.weight, nn.Parameter) for layer in layers):
         raise ValueError("cannot refine a parametrized or pruned weight: make it permanent first")
     if not all(layer.weight.isfinite().all() for layer in layers):
@@ -40,7 +44,7 @@ def refined(layers: Sequence["PUKANLayer"], num_centers: int, x: Tensor | None) 
     return copies
 
 
-def _best_copies(layers: Sequence["PUKANLayer"], num_centers: int, probes: Tensor) -> tuple[list["PUKANLayer"], float]:
+def _best_copies(layers: Sequence[Layer], num_centers: int, probes: Tensor) -> tuple[list[Layer], float]:
     """Layer by layer. A later layer can magnify an error, so each candidate is judged by the whole stack's output."""
     final, old_inputs, new_inputs = _through(layers, probes), probes, probes
     copies = []
@@ -48,10 +52,12 @@ def _best_copies(layers: Sequence["PUKANLayer"], num_centers: int, probes: Tenso
         span, errors = _span(layer, layer.basis_input(old_inputs)), {}
         for grid in _candidates(layer.grid, num_centers, *span):
             candidate = copy.deepcopy(layer)
-            candidate.replace_grid(grid, fitting.refit(layer.weight, fitting.features_of(layer.grid), grid, span))
+            candidate.replace_grid(
+                grid, least_squares.refit(layer.weight, least_squares.features_of(layer.grid), grid, span)
+            )
             result = _through([candidate, *layers[index + 1 :]], new_inputs)
             parts = (slice(_PROBES), slice(_PROBES, None))  # the domain, and x
-            errors[candidate] = max(fitting.relative_error(result[part], final[part]) for part in parts)
+            errors[candidate] = max(least_squares.relative_error(result[part], final[part]) for part in parts)
             if errors[candidate] <= TOLERANCE * (index + 1) / len(layers):
                 break
         copies.append(min(errors, key=errors.__getitem__))
@@ -59,15 +65,15 @@ def _best_copies(layers: Sequence["PUKANLayer"], num_centers: int, probes: Tenso
     return copies, errors[copies[-1]]
 
 
-def _through(layers: Sequence["PUKANLayer"], x: Tensor) -> Tensor:
+def _through(layers: Sequence[Layer], x: Tensor) -> Tensor:
     for layer in layers:
         x = layer(x)
     return x
 
 
-def _probes(layer: "PUKANLayer", x: Tensor | None) -> Tensor:
+def _probes(layer: Layer, x: Tensor | None) -> Tensor:
     """_PROBES rows over the domain, then x's."""
-    lo, hi = fitting.bounds_of(layer.grid)
+    lo, hi = layer.grid.bounds()
     generator = torch.Generator().manual_seed(0)
     unit = torch.rand(_PROBES, layer.in_features, generator=generator, dtype=torch.float64, device="cpu")
     probes = (lo + (hi - lo) * (1e-3 + 0.998 * unit)).to(layer.weight)
@@ -79,10 +85,10 @@ def _probes(layer: "PUKANLayer", x: Tensor | None) -> Tensor:
     return torch.cat([probes, x.reshape(-1, layer.in_features).to(probes)])
 
 
-def _span(layer: "PUKANLayer", inputs: Tensor) -> tuple[Tensor, Tensor]:
+def _span(layer: Layer, inputs: Tensor) -> tuple[Tensor, Tensor]:
     """Where the function must stay the same: the domain, and as far beyond as inputs go and edges still bend."""
-    lo, hi = fitting.bounds_of(layer.grid)
-    least, most = (extreme.to("cpu", torch.float64) for extreme in inputs.aminmax(dim=0))
+    lo, hi = layer.grid.bounds()
+    least, most = (least_squares.on_host(extreme) for extreme in inputs.aminmax(dim=0))
     margin, tail = 0.05 * (most - least), (hi - lo) / (layer.num_centers - 1) * (2 + 4 * layer.scale**2)
     return torch.where(least < lo, (least - margin).maximum(lo - tail), lo), torch.where(
         most > hi, (most + margin).minimum(hi + tail), hi
@@ -91,12 +97,13 @@ def _span(layer: "PUKANLayer", inputs: Tensor) -> tuple[Tensor, Tensor]:
 
 def _candidates(grid: Grid, num_centers: int, lo: Tensor, hi: Tensor) -> Iterator[Grid]:
     """The least changed first. Centres beyond the span help at its ends, and kinks need the old centres kept."""
-    lowest = BASES[grid.basis].lowest_scale
-    scales = [grid.scale] if grid.basis == "cubic" else dict.fromkeys([grid.scale, 1.5 * lowest, 2 * lowest])
+    basis = BASES[grid.basis]
+    wider = [1.5 * basis.lowest_scale, 2 * basis.lowest_scale] if basis.has_scale else []
+    scales = dict.fromkeys([grid.scale, *wider])
     for scale in scales:
         for padding in range(min(4, num_centers // 2)):
             spacing = (hi - lo) / (num_centers - 1 - 2 * padding)
-            yield fitting.on_range(grid, num_centers, lo - padding * spacing, hi + padding * spacing, scale)
+            yield grid.on_range(lo - padding * spacing, hi + padding * spacing, num_centers=num_centers, scale=scale)
     for per_spacing in range((num_centers - 1) // (grid.num_centers - 1), 1, -1)[:2]:
-        nested = fitting.aligned(grid, num_centers, per_spacing)
-        yield nested if grid.basis == "cubic" else fitting.with_scale(nested, grid.scale * per_spacing)
+        nested = least_squares.aligned(grid, num_centers, per_spacing)
+        yield dataclasses.replace(nested, scale=grid.scale * per_spacing) if basis.has_scale else nested

@@ -6,20 +6,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .functional import check_input
-
 
 def fitted_domain(x: Tensor, in_features: int) -> Tensor:
     """(in_features, 2): each column's range, over all ranks if a process group is running."""
-    check_input(x, in_features)
     rows = x.detach().reshape(-1, in_features)
-    rows = rows if rows.is_floating_point() else rows.float()
+    rows = rows.cpu()
     if len(rows):
         extremes = torch.stack([-rows.amin(0), rows.amax(0)]).double().nan_to_num(torch.inf, torch.inf, torch.inf)
     else:
-        extremes = torch.full((2, in_features), -torch.inf, dtype=torch.float64, device=x.device)
+        extremes = torch.full((2, in_features), -torch.inf, dtype=torch.float64)
     if dist.is_available() and dist.is_initialized():
-        dist.all_reduce(extremes, dist.ReduceOp.MAX)  # DDP does not broadcast the domain
+        extremes = extremes.to(x.device)
+        dist.all_reduce(extremes, dist.ReduceOp.MAX)
     lo, hi = -extremes[0].cpu(), extremes[1].cpu()
     if (lo > hi).any():
         raise ValueError("fit_domain needs at least one row")

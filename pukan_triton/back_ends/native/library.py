@@ -1,0 +1,52 @@
+"""The library that csrc/ builds, and the structs of csrc/api.h. Importing this fails if it was not built."""
+
+import ctypes
+import importlib.util
+from ctypes import c_double, c_int64, c_void_p
+
+import torch
+
+LANES = {"avx512": 16, "avx2": 8, "default": 4}  # float32 values in a vector
+_capability = torch.backends.cpu.get_cpu_capability().lower()
+INSTRUCTION_SET = _capability if _capability in LANES else "default"
+ROUTES = ("dense", "edges", "band", "flat", "stored")
+PARALLEL_FOR = ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, c_void_p).value
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Plan(ctypes.Structure):
+    _fields_ = [
+        *_fields(c_int64, "family route centres window normalize is_double inputs outputs channels term_count order"),
+        *_fields(c_double, "scale guard reach"),
+        ("constants", c_double * 3),
+        ("terms", ctypes.POINTER(c_int64)),
+        ("parallel_for", c_void_p),
+    ]
+
+
+class Tensors(ctypes.Structure):
+    _fields_ = [
+        *_fields(c_int64, "threads rows x_row_stride x_input_stride"),
+        *_fields(c_void_p, "x bounds weight s v z y features dx dweight ds"),
+        *_fields(c_int64, "v_channel_stride v_row_stride v_output_stride"),
+    ]
+
+
+def load(path: str | None) -> ctypes.CDLL:
+    library = ctypes.CDLL(path)
+    library.pukan_family.argtypes = [ctypes.c_char_p]
+    library.pukan_run.argtypes = [ctypes.POINTER(Plan), ctypes.POINTER(Tensors)]
+    if not library.pukan_has_sizes(ctypes.sizeof(Plan), ctypes.sizeof(Tensors)):
+        raise ImportError("the CPU kernels were built from another version; reinstall with --no-cache-dir")
+    return library
+
+
+_built = importlib.util.find_spec("_pukan_triton_cpu") and importlib.util.find_spec(
+    f"_pukan_triton_cpu.{INSTRUCTION_SET}"
+)
+if _built is None:
+    raise ImportError("the CPU kernels were not built; install a C++ compiler, then reinstall with --no-cache-dir")
+LIBRARY = load(_built.origin)

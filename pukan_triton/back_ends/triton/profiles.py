@@ -1,0 +1,70 @@
+"""One device function for each family of bases, named after it. The formulas and names are those in `bases`.
+
+Each returns factor * phi at centre g and its derivatives in t, as a tuple by order.
+The compiler hoists what depends on the place alone out of loops over g.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class Place(NamedTuple):
+    t: tl.tensor
+    anchor: tl.tensor
+    cell: tl.tensor
+    inverse_scale: tl.tensor
+    is_ratio: tl.tensor
+
+
+@triton.jit
+def side_of(place, g):
+    return tl.where(place.cell >= g, 1.0, -1.0)
+
+
+@triton.jit
+def further_than_anchor(place, g):
+    side = side_of(place, g)
+    return side * (place.anchor - g) + (side - side_of(place, place.anchor)) * (place.t - place.anchor)
+
+
+@triton.jit
+def gaussian(place, g, factor, CONSTANTS: tl.constexpr, ORDER: tl.constexpr):
+    rate, steps = place.inverse_scale * place.inverse_scale, g - place.anchor
+    phi = (factor * tl.exp2(steps * ((2 * rate * LOG2_E) * (place.t - place.anchor) - (rate * LOG2_E) * steps)),)
+    for n in tl.static_range(ORDER):
+        slope = (2 * rate) * steps * phi[n]
+        if n > 0:
+            slope -= tl.where(place.is_ratio, 0.0, 2 * n * rate) * phi[n - 1]
+        phi = phi + (slope,)
+    return phi
+
+
+@triton.jit
+def matern(place, g, factor, CONSTANTS: tl.constexpr, ORDER: tl.constexpr):
+    rate = CONSTANTS[0] * place.inverse_scale
+    decay, dr_dt = factor * tl.exp2((rate * -LOG2_E) * further_than_anchor(place, g)), rate * side_of(place, g)
+    r = dr_dt * (place.t - g)
+    q0, q1, q2 = 1.0, CONSTANTS[1], CONSTANTS[2]
+    phi = ()
+    for _ in tl.static_range(ORDER + 1):
+        phi = phi + ((q0 + r * (q1 + r * q2)) * decay,)
+        q0, q1, q2, decay = q1 - q0, 2 * q2 - q1, -q2, decay * dr_dt
+    return phi
+
+
+@triton.jit
+def cubic(place, g, factor, CONSTANTS: tl.constexpr, ORDER: tl.constexpr):
+    side = side_of(place, g)
+    distance, cells_away = side * (place.t - g), side * (place.cell + 0.5 - g)
+    outer = tl.maximum(2 - distance, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    inner = tl.maximum(1 - distance, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    return (
+        factor * (outer * outer * outer - 4 * inner * inner * inner) * (1 / 6),
+        factor * side * (2 * inner * inner - 0.5 * outer * outer),
+        factor * (outer - 4 * inner),
+        factor * side * tl.where(cells_away < 1, 3.0, tl.where(cells_away < 2, -1.0, 0 * place.t)),
+    )

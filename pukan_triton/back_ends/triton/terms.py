@@ -1,0 +1,73 @@
+"""The terms of `protocol.py` as device functions. They are compiled in, so no launch needs a table of them.
+
+`K.TERMS[n][c]` is the n-th term of channel c, as its index in s and its order; or (-1, -1) where c has fewer.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .features import add_scaled, normalised, times_gain, zeros_by_order
+
+
+class Inputs(NamedTuple):
+    """A tile's place in x, and so in dx and in each term's part of s and ds."""
+
+    offsets: tl.tensor
+    mask: tl.tensor
+    term_size: tl.tensor
+
+
+@triton.jit
+def nth_term(channel, N: tl.constexpr, K: tl.constexpr):
+    term, order = -1, -1
+    for c in tl.static_range(K.CHANNELS):
+        term, order = tl.where(channel == c, K.TERMS[N][c][0], term), tl.where(channel == c, K.TERMS[N][c][1], order)
+    return term, order
+
+
+@triton.jit
+def load_s(s, term, at):
+    return tl.load(s + term * at.term_size + at.offsets, tl.where(term >= 0, at.mask, False), 0.0).to(tl.float32)
+
+
+@triton.jit
+def channel_coefficients(s, at, channel, gain, K: tl.constexpr):
+    """For each order n, the sum of s * gainⁿ over the channel's terms of that order."""
+    if s is None:
+        result = (1.0,)
+    else:
+        sums = zeros_by_order(at.offsets, K.ORDER)
+        for slot in tl.static_range(len(K.TERMS)):
+            term, order = nth_term(channel, slot, K)
+            picks = ()
+            for n in tl.static_range(K.ORDER + 1):
+                picks = picks + (tl.where(order == n, 1.0, 0.0),)
+            sums = add_scaled(sums, load_s(s, term, at), picks)
+        result = times_gain(sums, gain)
+    return result
+
+
+@triton.jit
+def pick(by_order, order):
+    result = tl.zeros_like(by_order[0])
+    for n in tl.static_range(len(by_order)):
+        result = tl.where(order == n, by_order[n], result)
+    return result
+
+
+@triton.jit
+def finish_channel(sums, totals, grid, gain, s, ds, at, channel, K: tl.constexpr):
+    """From the sums of z * phi⁽ⁿ⁾ and of phi⁽ⁿ⁾ over the centres: store the channel's ds, and return its part of dx."""
+    sums = times_gain(normalised(sums, totals, grid), gain)
+    if s is None:
+        dx = sums[1]
+    else:
+        dx = tl.zeros_like(sums[0])
+        for slot in tl.static_range(len(K.TERMS)):
+            term, order = nth_term(channel, slot, K)
+            if ds is not None:
+                tl.store(ds + term * at.term_size + at.offsets, pick(sums, order), tl.where(term >= 0, at.mask, False))
+            dx += load_s(s, term, at) * pick(sums, tl.where(term >= 0, order + 1, -1))
+    return dx

@@ -1,0 +1,11 @@
+"""The bases, one file for each family. docs/architecture.md has the recipe for adding one."""
+
+from .basis import Basis
+from .cubic import CUBIC
+from .gaussian import GAUSSIAN
+from .matern import MATERN12, MATERN32, MATERN52
+
+BASES: dict[str, Basis] = {basis.name: basis for basis in (GAUSSIAN, MATERN12, MATERN32, MATERN52, CUBIC)}
+BY_SLOT = {basis.slot: basis for basis in BASES.values()}
+if len(BY_SLOT) != len(BASES):
+    raise ImportError("two bases share a slot, so checkpoints could not tell them apart")

@@ -1,0 +1,1 @@
+"""Carrying a function from one grid to another."""

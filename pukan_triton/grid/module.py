@@ -1,0 +1,162 @@
+"""A module that holds a grid in a buffer, beside the `weight` that goes with it."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import modes
+from ..bases import BASES
+from . import format1, table
+from .settings import Grid, Pairs
+from .table import GridTable, feature_dtype
+
+# The keys under which a state dict holds `weight`: plain, pruned, or parametrized.
+_WEIGHT_KEY = re.compile(r"weight(_orig|_g|_v)?|parametrizations\.weight\.original\d*")
+_NEWER_KEY = {"weight_g": "parametrizations.weight.original0", "weight_v": "parametrizations.weight.original1"}
+
+
+class GridModule(nn.Module):
+    """`grid_table` is the truth: whatever copies, averages or swaps the buffer changes the function with it."""
+
+    weight: Tensor  # (out, in, centres)
+    grid_table: Tensor
+    in_features: int
+    _verified: bool  # whether the buffer was read and checked since it was last written, moved or cast
+
+    def basis_input(self, x: Tensor) -> Tensor:
+        """What the basis receives for the input x. A converted layer may put a LayerNorm here."""
+        return x
+
+    def set_grid(self, grid: Grid, domain_chosen: bool = True) -> None:
+        """Write the buffer in place, so that a captured CUDA graph and every holder of the tensor see it."""
+        self.grid_table.copy_(table.encode(grid, self.in_features, self.grid_table.dtype, domain_chosen))
+        self._remember(grid, domain_chosen)
+
+    def replace_grid(self, grid: Grid, weight: Tensor) -> None:
+        """Take a new grid and the weight that goes with it. The `Parameter` object stays the same."""
+        self.set_grid(grid)
+        self.weight.grad = None
+        # Autograd remembers a leaf's shape while an old graph is alive, and forgets it only on a change of dtype.
+        self.weight.data = weight.new_empty(0, dtype=torch.complex64)
+        self.weight.data = weight
+
+    def table_for_call(self) -> GridTable:
+        """The buffer as back ends take it. On a device, only the first call after a move or a load waits."""
+        values = self._buffers["grid_table"]
+        assert values is not None
+        if values.shape != (table.length(self.in_features),):
+            raise ValueError(f"the grid table is not that of a layer with {self.in_features} inputs")
+        values = table.usable(values, feature_dtype(values.dtype))
+        if modes.on_host(values) and self._verified:
+            self._basis = table.header(values).basis.name
+        elif modes.can_wait_for(values) and not self._verified:
+            table.check_resolution(self.grid, values.dtype)
+            self._verified = True
+        return GridTable(values, BASES[self._basis], self.num_centers)
+
+    @property
+    def grid(self) -> Grid:
+        """The buffer's settings. Reading them waits for the device."""
+        if not modes.has_values(self.grid_table):
+            return self._set_grid
+        grid = table.decode(self.grid_table, self.in_features, self.num_centers)
+        self._basis = grid.basis
+        return grid
+
+    @property
+    def num_centers(self) -> int:
+        return self._set_grid.num_centers
+
+    @property
+    def basis(self) -> str:
+        return self.grid.basis
+
+    @property
+    def scale(self) -> float:
+        return self.grid.scale
+
+    @property
+    def eps(self) -> float:
+        """The paper's shape parameter: the scale as a share of the domain."""
+        return self.scale / (self.num_centers - 1)
+
+    @property
+    def domain(self) -> tuple[float, float] | Pairs:
+        pairs = self.grid.domain
+        return pairs[0] if len(pairs) == 1 else pairs
+
+    @property
+    def normalize(self) -> bool:
+        return self.grid.normalize
+
+    @property
+    def guard(self) -> float:
+        return self.grid.guard
+
+    def _register_grid(self, grid: Grid, domain_chosen: bool, like: Tensor) -> None:
+        values = table.encode(grid, self.in_features, like.dtype, domain_chosen)
+        self.register_buffer("grid_table", values.to(like.device))
+        self._remember(grid, domain_chosen)
+
+    def _remember(self, grid: Grid, domain_chosen: bool) -> None:
+        """What was last given, fitted or loaded, for when the buffer holds nothing. No call computes with it."""
+        self._set_grid, self._set_chosen, self._basis, self._verified = grid, domain_chosen, grid.basis, False
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Moves and casts. The table follows the device and float64, and is never rounded to a half type."""
+        before = self.grid_table = table.usable(self.grid_table, feature_dtype(self.grid_table.dtype))
+        super()._apply(fn, recurse)
+        if self.grid_table.itemsize < 4:
+            self.grid_table = table.usable(before, torch.float32).to(self.grid_table.device)
+        if before.is_meta:  # `to_empty`
+            self.set_grid(self._set_grid, self._set_chosen)
+        self._verified = False
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        format1_grid = state.pop("grid", None)
+        super().__setstate__(state)
+        if format1_grid is not None:
+            self._register_grid(format1_grid, True, self.weight)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Weights mean nothing on another grid, so load both or neither, under strict=False too."""
+        options, *_, errors = args
+        try:
+            format1.migrate_state_dict(state_dict, prefix)
+            self._prepare_to_load(state_dict, prefix, options.get("assign_to_params_buffers", False))
+        except ValueError as error:
+            errors.append(f"{prefix}grid_table: {error}")
+            for key in [key for key in state_dict if key.startswith(prefix)]:
+                del state_dict[key]  # torch's own copy, from which our children would load next
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _prepare_to_load(self, state_dict: dict[str, Any], prefix: str, assign: bool) -> None:
+        saved, weights = state_dict.get(prefix + "grid_table"), _weights(state_dict, prefix)
+        if saved is None:
+            if weights:
+                raise ValueError("missing, so the weight's grid is unknown; to set it alone, use layer.weight.copy_")
+            return
+        shapes, own_shapes = (
+            {key: tuple(weight.shape) for key, weight in found.items()}
+            for found in (weights, _weights(self.state_dict(), ""))
+        )
+        if shapes != own_shapes:
+            raise ValueError(f"it comes with {shapes or 'no weight'}, and the layer needs {own_shapes}")
+        if modes.has_values(saved):
+            grid = table.decode(saved, self.in_features, self.num_centers)
+            chosen = bool(saved[table.DOMAIN_CHOSEN] > 0)
+            like = next(iter(weights.values())) if assign else self.grid_table
+            dtype = feature_dtype(like.dtype)
+            table.entries_of(grid, self.in_features, dtype)  # raises if the domain does not fit
+            state_dict[prefix + "grid_table"] = table.usable(saved, dtype).to(like.device)
+            self._remember(grid, chosen)
+
+
+def _weights(state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
+    own = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+    return {_NEWER_KEY.get(key, key): value for key, value in own.items() if _WEIGHT_KEY.fullmatch(key)}

@@ -1,0 +1,79 @@
+"""From tensors as users pass them to a primitive's call: argument checks, autocast and leading dimensions."""
+
+import torch
+from torch import Tensor
+
+from .. import back_ends, modes
+from ..back_ends.protocol import PLAIN, Terms
+from ..grid.table import GridTable, feature_dtype
+from . import autograd
+
+DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+MAX_FEATURES = 2**24  # inputs or outputs
+
+
+def apply(x: Tensor, weight: Tensor, grid: GridTable, backend: str) -> Tensor:
+    """y[..., o] = sum over i and g of weight[o, i, g] * psi_g(x[..., i])."""
+    if isinstance(x, Tensor) and x.dim() == 2:
+        return apply_terms(x, weight, None, grid, PLAIN, backend)
+    check_input(x, weight.shape[1])
+    y = apply_terms(x.reshape(-1, x.shape[-1]), weight, None, grid, PLAIN, backend)
+    return y.view(*x.shape[:-1], weight.shape[0])
+
+
+def apply_terms(x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, terms: Terms, backend: str) -> Tensor:
+    """The `forward` primitive on rows x, checked and under autocast's rules."""
+    call, dtype = _checked_call(x, weight, grid, terms, backend)
+    if dtype == weight.dtype:
+        return autograd.forward(x, weight, s, call)
+    if modes.current() != "plain ops":
+        least = back_ends.rows_to_lower(call.backend, tuple(map(modes.fixed, weight.shape)), dtype)
+        if least is None or x.shape[0] < least:
+            return autograd.forward(x, weight, s, call).to(dtype)
+    return autograd.forward(x, weight.to(dtype), s, call)
+
+
+def features(x: Tensor, weight: Tensor, grid: GridTable, backend: str) -> Tensor:
+    """psi at x, (*, I, G), in the dtype in which they would meet the weight."""
+    call, dtype = _checked_call(x, weight, grid, PLAIN, backend)
+    return autograd.features(x.reshape(-1, x.shape[-1]), call, dtype).view(*x.shape, grid.num_centers)
+
+
+def backend_for(x: Tensor, weight: Tensor, grid: GridTable, backend: str) -> str:
+    call, _ = _checked_call(x, weight, grid, PLAIN, backend)
+    return back_ends.FALLBACK if modes.current(x, weight, grid.values) == "plain ops" else call.backend
+
+
+def check_input(x: Tensor, in_features: int) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a torch.Tensor; got {type(x).__name__}")
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError("x must be a dense tensor, not a sparse or nested one")
+    if x.dim() == 0 or x.shape[-1] != in_features:
+        raise ValueError(f"x has shape {tuple(x.shape)}, but the layer takes (*, {in_features})")
+
+
+def _checked_call(
+    x: Tensor, weight: Tensor, grid: GridTable, terms: Terms, backend: str
+) -> tuple[autograd.Call, torch.dtype]:
+    """Check that x suits the weight. Returns the output's dtype too: autocast lowers the weight, but never x."""
+    shape = weight.shape
+    if len(shape) != 3 or shape[2] != grid.num_centers or min(shape) == 0 or max(shape) > MAX_FEATURES:
+        raise ValueError(
+            f"weight has shape {tuple(shape)}, but must be (out, in, {grid.num_centers}) "
+            f"with widths from 1 to {MAX_FEATURES}"
+        )
+    check_input(x, shape[1])
+    device, dtype, values = x.device, weight.dtype, grid.values
+    if device != weight.device or device != values.device:
+        raise ValueError(f"x is on {device}, but the weight is on {weight.device} and the grid on {values.device}")
+    if dtype not in DTYPES:
+        raise TypeError(f"the weight is {dtype}, but must be float32, float64, bfloat16 or float16")
+    if values.dtype != feature_dtype(dtype):
+        grid = GridTable(values.to(feature_dtype(dtype)), grid.basis, grid.num_centers)
+    lowered = modes.autocast_dtype(device)
+    if lowered is not None and x.dtype in DTYPES and torch.float64 not in (x.dtype, dtype):
+        dtype = lowered
+    elif x.dtype != dtype:
+        raise TypeError(f"x is {x.dtype}, but the weight is {dtype}")
+    return autograd.Call(back_ends.choose(backend, device, dtype), grid, terms), dtype

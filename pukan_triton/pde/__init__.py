@@ -1,0 +1,5 @@
+"""Derivatives of a model in its inputs."""
+
+from .sweep import Derivatives, derivatives
+
+__all__ = ["Derivatives", "derivatives"]
