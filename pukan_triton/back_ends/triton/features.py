@@ -55,7 +55,8 @@ def locate(x, grid, i, K: tl.constexpr):
     offset, widths = tl.broadcast(x.to(tl.float32) - lo - lo_tail, width)
     t = tl.div_rn(offset, widths) * grid.last  # `/` is approximate, and x = hi must land on the last centre
     t = tl.maximum(t, -grid.reach, propagate_nan=tl.PropagateNan.ALL)
-    return tl.minimum(t, K.G - 1 + grid.reach, propagate_nan=tl.PropagateNan.ALL), grid.last / width
+    gain = tl.div_rn(tl.broadcast_to(grid.last, width.shape), width)
+    return tl.minimum(t, K.G - 1 + grid.reach, propagate_nan=tl.PropagateNan.ALL), gain
 
 
 @triton.jit
