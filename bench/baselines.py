@@ -44,9 +44,12 @@ class PlainLayer(nn.Module):
             return torch.softmax(-s.square(), self.axis)
         if self.basis == "cubic":
             return ((2 - s.abs()).relu() ** 3 - 4 * (1 - s.abs()).relu() ** 3) / 6
-        rate, linear, quadratic = _MATERN[self.basis]
-        r = rate * s.abs()
-        phi = torch.exp(-r) * (1 + r * (linear + quadratic * r)) if linear else torch.exp(-r)
+        if self.basis == "sech2":  # 1 - tanh² would round to 0 in the tails
+            phi = torch.sigmoid(2 * s) * torch.sigmoid(-2 * s)
+        else:
+            rate, linear, quadratic = _MATERN[self.basis]
+            r = rate * s.abs()
+            phi = torch.exp(-r) * (1 + r * (linear + quadratic * r)) if linear else torch.exp(-r)
         return phi / phi.sum(self.axis, keepdim=True)
 
     def feature_derivatives(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

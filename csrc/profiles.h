@@ -109,7 +109,30 @@ struct Cubic {
 };
 
 template <class T, int Order>
-using Profiles = std::tuple<Gaussian<T, Order>, Matern<T, Order>, Cubic<T, Order>>;
+struct Sech2 {
+  static constexpr const char* kName = "sech2";
+  T rate, rate_base2;
+
+  explicit Sech2(const Plan& plan) : rate(2 / plan.scale), rate_base2(2 * kLog2E / plan.scale) {}
+
+  template <class At>
+  PUKAN_INLINE Vec<T> exponent(At place, Vec<T> g) const {
+    return -rate_base2 * place.further_than_anchor(g);
+  }
+
+  template <class At>
+  PUKAN_INLINE void at(At place, Vec<T> g, Vec<T> decay, Vec<T> (&phi)[Order + 1]) const {
+    Vec<T> q[1] = {At::kIsRatio ? -rate_base2 * place.distance(g) : decay};
+    if (At::kIsRatio) exp2<T>(q);
+    const Vec<T> inverse = 1 / (1 + q[0]), k = 4 * decay * inverse * inverse;
+    const Vec<T> u = rate * place.side(g) * (q[0] - 1) * inverse;  // k' / k
+    const Vec<T> all[] = {k, k * u, k * (T(1.5) * u * u - rate * rate / 2), k * u * (3 * u * u - 2 * rate * rate)};
+    PUKAN_UNROLL for (int n = 0; n <= Order; ++n) phi[n] = all[n];
+  }
+};
+
+template <class T, int Order>
+using Profiles = std::tuple<Gaussian<T, Order>, Matern<T, Order>, Cubic<T, Order>, Sech2<T, Order>>;
 constexpr int kFamilies = std::tuple_size_v<Profiles<float, 0>>;
 
 }  // namespace pukan

@@ -26,7 +26,7 @@ class PUKANLayer(GridModule):
 
     Args:
         num_centers: G, spread evenly over the domain, ends included.
-        basis: the profile k: "gaussian", "matern12", "matern32", "matern52" or "cubic".
+        basis: the profile k: "gaussian", "matern12", "matern32", "matern52", "sech2" or "cubic".
         scale: the profile's width in grid spacings. None is 1.5 times the lowest useful one.
         domain: one (lo, hi) pair, or one for each input. None is (0, 1).
         normalize: False makes psi = phi. The cubic basis is never normalised.

@@ -20,6 +20,7 @@ PROFILES = {
     "matern32": matern(6, lambda r: 1 + r),
     "matern52": matern(10, lambda r: 1 + r + r**2 / 3),
     "cubic": lambda s: (4 - 6 * s**2 + 3 * s**3) / 6 if s < 1 else max(2 - s, mp.mpf(0)) ** 3 / 6,
+    "sech2": lambda s: mp.sech(s) ** 2,
 }
 
 

@@ -11,7 +11,7 @@ from pukan_triton import PUKAN, PUKANLayer, pukan
 
 from .accuracy import assert_as_accurate, assert_layer_right, exact_twin
 
-TAIL_RATES = {"gaussian": 1e9, "matern12": 2**0.5, "matern32": 6**0.5, "matern52": 10**0.5}
+TAIL_RATES = {"gaussian": 1e9, "matern12": 2**0.5, "matern32": 6**0.5, "matern52": 10**0.5, "sech2": 2.0}
 FAR = [1e7, -1e7, 1e20, -1e20, math.inf, -math.inf]
 
 

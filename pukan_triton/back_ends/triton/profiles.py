@@ -68,3 +68,13 @@ def cubic(place, g, factor, CONSTANTS: tl.constexpr, ORDER: tl.constexpr):
         factor * (outer - 4 * inner),
         factor * side * tl.where(cells_away < 1, 3.0, tl.where(cells_away < 2, -1.0, 0 * place.t)),
     )
+
+
+@triton.jit
+def sech2(place, g, factor, CONSTANTS: tl.constexpr, ORDER: tl.constexpr):
+    side, rate = side_of(place, g), 2 * place.inverse_scale
+    q = tl.exp2((rate * -LOG2_E) * side * (place.t - g))
+    inverse = 1 / (1 + q)
+    k = 4 * factor * tl.exp2((rate * -LOG2_E) * further_than_anchor(place, g)) * inverse * inverse
+    u = rate * side * (q - 1) * inverse  # k' / k
+    return k, k * u, k * (1.5 * u * u - 0.5 * rate * rate), k * u * (3 * u * u - 2 * rate * rate)

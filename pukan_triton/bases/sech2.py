@@ -1,0 +1,31 @@
+"""k(s) = 1 - tanh²(s) = 4q / (1 + q)² with q = exp(-2s), FasterKAN's bump."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .basis import Basis, Place, Window
+
+
+class Sech2(Basis):
+    family = "sech2"
+
+    def window(self, dtype: torch.dtype, order: int) -> Window:
+        return Window(math.log(4 * 2**order / torch.finfo(dtype).eps), 1.0)  # each derivative doubles the tail
+
+    def exponent(self, place: Place, g: Tensor) -> Tensor:
+        return -2 / place.scale * place.further_than_anchor(g)
+
+    def derivatives(self, place: Place, g: Tensor, decay: Tensor, order: int) -> list[Tensor]:
+        q = torch.exp(-2 / place.scale * place.side(g) * (place.t - g))
+        phi, tanh = [4 * decay / (1 + q) ** 2], [place.side(g) * (1 - q) / (1 + q)]
+        for n in range(order):  # Leibniz's rule on k' = -2 tanh k and on tanh' = 1 - tanh²
+            phi.append(-2 / place.scale * sum(math.comb(n, m) * tanh[m] * phi[n - m] for m in range(n + 1)))
+            tanh.append(
+                (int(n == 0) - sum(math.comb(n, m) * tanh[m] * tanh[n - m] for m in range(n + 1))) / place.scale
+            )
+        return phi
+
+
+SECH2 = Sech2("sech2", slot=5, lowest_scale=0.9216)
