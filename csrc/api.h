@@ -24,7 +24,8 @@ struct Plan {
   Index centres;
   Index window;  // centres evaluated for each input: all of them, except on the band route
   Index normalize, is_double, inputs, outputs, channels, term_count;
-  Index order;  // the highest derivative that the call needs
+  Index order;         // the highest derivative that the call needs
+  Index bounds_start;  // where the grid table holds lo and hi, as (kPieces, 2, inputs)
   double scale, guard, reach;
   double constants[3];  // the basis's own
   const Term* terms;
@@ -34,9 +35,7 @@ struct Plan {
 // One call's tensors, contiguous unless strides are given. Absent inputs and unwanted results are null.
 struct Tensors {
   Index threads, rows, x_row_stride, x_input_stride;
-  const void* x;
-  const void* bounds;  // (kPieces, 2, inputs), in the grid table
-  const void *weight, *s, *v, *z;
+  const void *x, *table, *weight, *s, *v, *z;
   void *y, *features, *dx, *dweight, *ds;
   Index v_channel_stride, v_row_stride, v_output_stride;
 };

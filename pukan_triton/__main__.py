@@ -55,7 +55,7 @@ def main() -> None:
         if reason := back_ends.obstacle(backend, device, torch.float32):
             reasons.append(f"{backend} does not work on {device}: {reason}")
             continue
-        interpreted = backend not in (back_ends.FALLBACK, back_ends.choose("auto", device, torch.float32))
+        interpreted = backend not in (back_ends.FALLBACK, back_ends.choose("auto", device, torch.float32)[0])
         error, rmse, seconds = _train(backend, device, 1 if interpreted else _STEPS)
         speedup = baselines.setdefault(device, seconds) / seconds
         place = "interpreter, 1 step" if interpreted else str(device)

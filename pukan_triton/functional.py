@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,21 +15,20 @@ from .grid import Domain, Grid, GridTable, table
 _captured: dict[int, Tensor] = {}  # tables that a CUDA graph reads, which must outlive the cache
 
 
-class Base(NamedTuple):
-    """What a layer adds to its edges."""
-
-    activation: Callable[[Any], Any] | None
-    weight: Tensor | None
-    bias: Tensor | None = None
-
-
-def formula(x: Any, norm: Callable | None, edges: Callable, base: Base, linear: Callable = F.linear) -> Any:
-    """A whole layer: edges(norm(x)) + base.weight @ base.activation(x) + base.bias, for tensors and for jets."""
+def formula(
+    x: Any,
+    norm: Callable | None,
+    edges: Callable,
+    activation: Callable | None,
+    base_weight: Tensor | None,
+    bias: Tensor | None,
+    linear: Callable = F.linear,
+) -> Any:
+    """A whole layer: edges(norm(x)) + base_weight @ activation(x) + bias, for tensors and for jets."""
     y = edges(x if norm is None else norm(x))
-    if base.activation is not None and base.weight is not None:
-        activated = base.activation(x.clone() if getattr(base.activation, "inplace", False) else x)
-        return linear(activated, base.weight, base.bias) + y
-    return y if base.bias is None else y + base.bias.to(y.dtype)
+    if activation is not None and base_weight is not None:
+        return linear(activation(x.clone() if getattr(activation, "inplace", False) else x), base_weight, bias) + y
+    return y if bias is None else y + bias.to(y.dtype)
 
 
 def pukan(

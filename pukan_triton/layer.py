@@ -1,21 +1,19 @@
 """The layer as a module."""
 
-import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import back_ends, ops
+from . import back_ends, modes, ops, starts
 from .fitting.refining import refined
-from .functional import Base, formula
+from .functional import formula
 from .grid import Domain, Grid
 from .grid.module import GridModule
-from .grid.ranges import fitted_domain
+from .grid.ranges import as_tensor, fitted_domain, listed
 from .grid.settings import checked_count
 from .ops.dispatch import DTYPES, MAX_FEATURES
-
-INITS = ("paper", "fan_in")
 
 
 class PUKANLayer(GridModule):
@@ -28,13 +26,17 @@ class PUKANLayer(GridModule):
         num_centers: G, spread evenly over the domain, ends included.
         basis: the profile k: "gaussian", "matern12", "matern32", "matern52", "sech2" or "cubic".
         scale: the profile's width in grid spacings. None is 1.5 times the lowest useful one.
-        domain: one (lo, hi) pair, or one for each input. None is (0, 1).
+        domain: one (lo, hi) pair, or one for each input. None lets the first training batches choose it.
         normalize: False makes psi = phi. The cubic basis is never normalised.
         guard: added to the denominator. At 0 the ratio is exact for every x.
         base_activation: an elementwise function that adds the base branch.
-        init: "paper" (std 1/(I*G)) suits smooth regression, "fan_in" (std 0.5/sqrt(I)) deep stacks.
+        init: "lines" starts each edge as a straight line. "paper" is the paper's layer: random weights of std 1/(I*G),
+            on (0, 1) unless a domain is given. "fan_in" is random weights of std 0.5/sqrt(I).
         backend: "auto", "triton", "native" or "reference".
     """
+
+    _lines: starts.Lines | None = None  # set by a network, which knows the next layer's domain
+    _first_weights: Tensor | None = None  # a sample
 
     def __init__(
         self,
@@ -49,7 +51,7 @@ class PUKANLayer(GridModule):
         guard: float = 0.0,
         base_activation: Callable[[Tensor], Tensor] | None = None,
         bias: bool = False,
-        init: str = "paper",
+        init: str = "lines",
         backend: str = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -59,8 +61,8 @@ class PUKANLayer(GridModule):
         self.out_features = checked_count("out_features", out_features, 1, MAX_FEATURES)
         grid = Grid.create(in_features, num_centers, basis, scale, domain, normalize, guard)
         self.backend = back_ends.checked_name(backend)
-        if init not in INITS:
-            raise ValueError(f"init must be one of {', '.join(INITS)}; got {init!r}")
+        if init not in starts.INITS:
+            raise ValueError(f"init must be one of {', '.join(starts.INITS)}; got {init!r}")
         if dtype is not None and dtype not in DTYPES:
             raise ValueError(f"dtype must be float32, float64, bfloat16 or float16; got {dtype!r}")
         if base_activation is not None and (isinstance(base_activation, type) or not callable(base_activation)):
@@ -74,37 +76,64 @@ class PUKANLayer(GridModule):
         self.weight = parameter(out_features, in_features, num_centers)
         self.base_weight = None if base_activation is None else parameter(out_features, in_features)
         self.bias = parameter(out_features) if bias else None
-        self._register_grid(grid, domain is not None, self.weight)
+        self._register_grid(grid, domain is not None or init == "paper", self.weight)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """New weights, on the grid that was last given, fitted or loaded. A domain that was left open is so again."""
         self.set_grid(self._set_grid, self._set_chosen)
         fan_in = self.in_features
-        std = 1 / (fan_in * self.num_centers) if self.init == "paper" else 0.5 / math.sqrt(fan_in)
-        nn.init.normal_(self.weight, std=std)
+        starts.initialise(
+            self.weight, self.init, self._lines or starts.lone_lines(fan_in, self.out_features), self._set_grid
+        )
+        self._first_weights = starts.sample_of(self.weight) if modes.has_values(self.weight) else None
         if self.base_weight is not None:
             nn.init.uniform_(self.base_weight, -(fan_in**-0.5), fan_in**-0.5)  # as nn.Linear
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return formula(x, None, self._sum_edges, self._base())
+        return formula(x, None, self._sum_edges, self.base_activation, self.base_weight, self.bias)
 
     def _sum_edges(self, z: Tensor) -> Tensor:
-        return ops.apply(z, self.weight, self.table_for_call(), self.backend)
-
-    def _base(self) -> Base:
-        return Base(self.base_activation, self.base_weight, self.bias)
+        weight = self._parameters.get("weight")  # a tenth of the time of `self.weight`, and absent if parametrized
+        return ops.apply(z, self.weight if weight is None else weight, self.table_for_call(z), self.backend)
 
     def backend_for(self, x: Tensor) -> str:
         """The name of the back end that a call on x would use."""
         return ops.backend_for(x, self.weight, self.table_for_call(), self.backend)
 
-    def fit_domain(self, x: Tensor) -> "PUKANLayer":
-        """Set each input's domain to its range in x. Call it before training, and on every rank of a process group."""
-        ops.check_input(x, self.in_features)
-        self.set_grid(self.grid.on_range(*fitted_domain(self.basis_input(x), self.in_features).T))
+    def fit_domain(self, x: Any) -> "PUKANLayer":
+        """Set each input's domain to its range in x, a tensor, array or DataFrame, leaving out a few far outliers.
+
+        Call it before training, and on every rank of a process group. A trained or loaded layer keeps its function:
+        it stays as it is if x lies in its domain, and raises if not.
+        """
+        ops.check_input(x := as_tensor(x), self.in_features)
+        grid, (least, most) = self.grid, fitted_domain(self.basis_input(x), self.weight.device)
+        if self.is_untrained:
+            self.set_grid(grid.on_range(least, most))
+            return self
+        lo, hi = grid.bounds()
+        slack = (hi - lo) / (grid.num_centers - 1) / 2
+        if columns := ((least < lo - slack) | (most > hi + slack)).nonzero().flatten().tolist():
+            raise ValueError(
+                f"columns {listed(columns)} of x leave the domain of a trained or loaded layer, and a new domain would "
+                "change its function. Call fit_domain before training and loading; or call reset_parameters() first to "
+                "start again; or use refine(num_centers, x), which widens the domain and keeps the function."
+            )
+        self.set_grid(grid)
         return self
+
+    @property
+    def is_untrained(self) -> bool:
+        """Whether a new domain would lose nothing."""
+        if not self.domain_chosen:
+            return True
+        first, weight = self._first_weights, self.weight
+        return (
+            first is not None and modes.has_values(weight) and torch.equal(first.to(weight), starts.sample_of(weight))
+        )
 
     def features(self, x: Tensor) -> Tensor:
         """psi at x, (*, I, G): the layer is linear in these."""
@@ -128,15 +157,19 @@ class PUKANLayer(GridModule):
         return curves + self.base_activation(t.clone()).unsqueeze(1) * self.base_weight
 
     def regularization_loss(self, regularize_activation: float = 1.0, regularize_entropy: float = 1.0) -> Tensor:
-        """The sum of the edges' magnitudes (mean |weight|) plus their entropy. It favours few strong edges."""
-        magnitudes = self.weight.abs().mean(-1, dtype=torch.promote_types(self.weight.dtype, torch.float32))
+        """The sum of the edges' magnitudes plus their entropy. It favours few strong edges.
+
+        A magnitude is the mean distance of an edge's weights from their own mean, so a constant edge costs nothing.
+        """
+        weight = self.weight.to(torch.promote_types(self.weight.dtype, torch.float32))
+        magnitudes = (weight - weight.mean(-1, keepdim=True)).abs().mean(-1)
         total = magnitudes.sum()
         shares = magnitudes / total.clamp(min=1e-18)
         return regularize_activation * total - regularize_entropy * (shares * shares.clamp(min=1e-18).log()).sum()
 
-    def refine(self, num_centers: int, x: Tensor | None = None) -> "PUKANLayer":
-        """A copy on a finer grid, with the same function to 1e-3 on the domain and on x; or an error."""
-        return refined([self], num_centers, x)[0]
+    def refine(self, num_centers: int, x: Tensor | None = None, *, tolerance: float = 1e-2) -> "PUKANLayer":
+        """A copy on a finer grid, with the same function on the domain and on x. See `PUKAN.refine`."""
+        return refined([self], num_centers, x, tolerance)[0]
 
     def extra_repr(self) -> str:
         sizes = f"{self.in_features}, {self.out_features}, num_centers={self.num_centers}, bias={self.bias is not None}"

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -35,10 +35,9 @@ def current(*tensors: Tensor | None) -> Mode:
             return "traced"
         if torch._C._get_tracing_state():
             return "plain ops"
+        is_batched = torch._C._functorch.is_legacy_batchedtensor
         for tensor in tensors:
-            if tensor is not None and (
-                type(tensor) not in _ORDINARY or torch._C._functorch.is_legacy_batchedtensor(tensor)
-            ):
+            if tensor is not None and (type(tensor) not in _ORDINARY or is_batched(tensor)):
                 return "plain ops"
     except AttributeError as missing:  # a later torch may drop a private name, and plain ops are right in every mode
         if not torch.compiler.is_dynamo_compiling():
@@ -80,6 +79,40 @@ def engine_wants(node: torch.autograd.graph.Node | None) -> bool:
         return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
     except (RuntimeError, AttributeError):  # raised for a leaf that `autograd.grad` was asked for
         return True
+
+
+def is_exported() -> bool:
+    """Whether the program is being recorded to run elsewhere, with standard ops alone."""
+    return getattr(torch.compiler, "_is_exporting_flag", False) or torch.jit.is_tracing()
+
+
+def is_learned(x: Tensor) -> bool:
+    """Whether x comes from trained parameters, as opposed to data that may need a gradient, such as a PDE's points."""
+    if not x.requires_grad:
+        return False
+    if current() != "eager":  # the graph is out of sight
+        return not x.is_leaf
+    if x.is_leaf:  # reentrant checkpointing cuts the graph, and runs the forward pass inside the backward one
+        return isinstance(x, nn.Parameter) or getattr(torch._C, "_current_graph_task_id", lambda: -1)() != -1
+    todo, seen = [x.grad_fn], {None, x.grad_fn}
+    while todo:
+        node: Any = todo.pop()
+        if isinstance(getattr(node, "variable", None), nn.Parameter):
+            return True
+        todo += (earlier := {edge for edge, _ in node.next_functions} - seen)
+        seen |= earlier
+    return False
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def data_parallel_group(sharded: bool) -> Any:
+    """The ranks that are known to be making this call together, under DDP or FSDP; or None."""
+    if wrapper := getattr(nn.parallel.DistributedDataParallel, "_active_ddp_module", None):
+        return wrapper.process_group
+    return torch.distributed.group.WORLD if sharded else None
 
 
 def constant_when_compiled(function: Function) -> Function:
@@ -134,10 +167,11 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    kind = device.type
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """What autocast lowers products to on x's device."""
+    kind = "cpu" if x.is_cpu else x.device.type  # the first is a tenth of the time
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
-    return contextlib.nullcontext() if autocast_dtype(device) is None else torch.autocast(device.type, enabled=False)
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager:
+    return contextlib.nullcontext() if autocast_dtype(x) is None else torch.autocast(x.device.type, enabled=False)

@@ -7,10 +7,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from . import modes, ops
+from . import modes, ops, starts
 from .fitting.refining import refined
 from .grid import Domain
-from .grid.ranges import check_unit_domain
 from .layer import PUKANLayer
 
 
@@ -18,7 +17,8 @@ class PUKAN(nn.Module):
     """`PUKANLayer`s of the given widths with nothing between them, as in the paper.
 
     `domain` is the first layer's and `hidden_domain` the others'. `scale` is one value or one for each layer.
-    The other keywords are the layer's. With no `domain`, the first training batch is checked against (0, 1).
+    The other keywords are the layer's. With no `domain`, the first training batches choose it. With no `hidden_domain`,
+    the outputs of a layer with n inputs get (-√n, √n), or with `init="paper"` the paper's (0, 1).
     """
 
     def __init__(
@@ -38,52 +38,54 @@ class PUKAN(nn.Module):
         scales: Any = list(cast(Any, scale)) if getattr(scale, "ndim", isinstance(scale, Sequence)) else [scale] * depth
         if len(scales) != depth:
             raise ValueError(f"scale must be one value, or one for each of the {depth} layers; got {scale!r}")
-        self.layers = nn.ModuleList(
-            PUKANLayer(
-                widths[k],
-                widths[k + 1],
-                num_centers,
-                domain=hidden_domain if k else domain,
-                scale=scales[k],
-                **copy.deepcopy(layer_keywords),  # an activation with parameters is not shared
+        init, self.layers = layer_keywords.get("init", "lines"), nn.ModuleList()
+        for k in range(depth):
+            own_domain = hidden_domain if k else domain
+            if k and hidden_domain is None and init != "paper":
+                own_domain = (-starts.hidden_reach(widths[k - 1]), starts.hidden_reach(widths[k - 1]))
+            keywords = copy.deepcopy(layer_keywords)  # an activation with parameters is not shared
+            self.layers.append(
+                PUKANLayer(widths[k], widths[k + 1], num_centers, domain=own_domain, scale=scales[k], **keywords)
             )
-            for k in range(depth)
-        )
-        # Fitting a domain or loading a checkpoint replaces the grid, and so ends the check.
-        self._unchecked_grid = self._layers[0]._set_grid if domain is None else None
+        grids = [layer._set_grid for layer in self._layers]
+        self._layers[0].set_grid(grids[0], domain_chosen=domain is not None)
+        if init == "lines":
+            for layer, lines in zip(self._layers, starts.network_lines(grids, list(widths)), strict=True):
+                layer._lines = lines
+                layer.reset_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        never_trained = state.pop("_unchecked_grid", None)  # format 1
+        super().__setstate__(state)
+        if never_trained is not None and never_trained is self._layers[0]._set_grid:
+            self._layers[0].set_grid(never_trained, domain_chosen=False)
+
+    def reset_parameters(self) -> None:
+        """Every layer's."""
+        for layer in self._layers:
+            layer.reset_parameters()
 
     @property
     def _layers(self) -> list[PUKANLayer]:
         return cast(list[PUKANLayer], list(self.layers))
 
     def forward(self, x: Tensor) -> Tensor:
-        self.check_first_batch(x)
+        if not isinstance(x, Tensor):
+            ops.check_input(x, self._layers[0].in_features)
         *hidden, last = self.layers
-        if modes.autocast_dtype(x.device) is None:
+        if modes.autocast_dtype(x) is None:
             for layer in hidden:
                 x = layer(x)
         elif hidden:
             # A hidden value is the next layer's position on its grid: bfloat16 is off by a tenth of a spacing.
-            with modes.without_autocast(x.device):
+            with modes.without_autocast(x):
                 if x.dtype in (torch.bfloat16, torch.float16):
                     x = x.to(self._layers[0].weight.dtype)
                 for layer in hidden:
                     x = layer(x)
         return last(x)
 
-    def check_first_batch(self, x: Tensor) -> None:
-        """With the default domain, raise or warn once if a training batch misses it."""
-        if self._unchecked_grid is None and isinstance(x, Tensor):
-            return
-        ops.check_input(x, self._layers[0].in_features)
-        if modes.current(x) != "eager" or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
-            return
-        if self.training and torch.is_grad_enabled() and x.is_floating_point() and x.numel() and not x.is_meta:
-            if self._layers[0]._set_grid is self._unchecked_grid:
-                check_unit_domain(x)
-            self._unchecked_grid = None
-
-    def fit_domain(self, x: Tensor) -> "PUKAN":
+    def fit_domain(self, x: Any) -> "PUKAN":
         """Fit the first layer's domain to x. See `PUKANLayer.fit_domain`."""
         self._layers[0].fit_domain(x)
         return self
@@ -94,7 +96,10 @@ class PUKAN(nn.Module):
             [layer.regularization_loss(regularize_activation, regularize_entropy) for layer in self._layers]
         ).sum()
 
-    def refine(self, num_centers: int, x: Tensor | None = None) -> "PUKAN":
-        """A copy on finer grids, with the same output to 1e-3 on the domain and on x; or an error."""
-        finer = refined(self._layers, num_centers, x)
+    def refine(self, num_centers: int, x: Tensor | None = None, *, tolerance: float = 1e-2) -> "PUKAN":
+        """A copy on finer grids, with the same output on the domain and on x.
+
+        It aims at a relative RMS error of 1e-3, or of `tolerance` if that is less, and raises above `tolerance`.
+        """
+        finer = refined(self._layers, num_centers, x, tolerance)
         return copy.deepcopy(self, {id(old): new for old, new in zip(self.layers, finer, strict=True)})

@@ -1,4 +1,5 @@
 import math
+import re
 
 import matplotlib
 import pytest
@@ -11,6 +12,8 @@ from pukan_triton import PUKAN, PUKANLayer, diagnose, plot_edges, scale_interval
 from pukan_triton.back_ends import reference
 from pukan_triton.bases import BASES
 from pukan_triton.fitting.least_squares import relative_error
+
+from .test_defaults import train
 
 matplotlib.use("agg")
 
@@ -52,8 +55,8 @@ def test_features_kernel_and_edges_describe_the_layer():
 def test_regularization_loss():
     network = PUKAN([2, 2, 1], 3)
     first, second = network.layers
-    first.weight.data = torch.tensor([[1.0, -1], [0, 0]]).unsqueeze(-1).repeat(1, 1, 3)
-    second.weight.data.zero_()
+    first.weight.data = torch.tensor([[1.0, -1], [0, 0]]).unsqueeze(-1) * torch.tensor([-1.5, 0, 1.5]) + 4
+    second.weight.data.fill_(7)  # a constant edge costs nothing
     loss = network.regularization_loss(3, 5)
     loss.backward()
     assert loss.item() == pytest.approx(3 * 2 + 5 * math.log(2))
@@ -90,7 +93,7 @@ def test_refine_keeps_a_layers_function(keywords):
 
 
 def test_refine_keeps_a_trained_network_whose_hidden_values_leave_the_domain():
-    network, x = PUKAN([2, 6, 6, 1], 10), halton(500)
+    network, x = PUKAN([2, 6, 6, 1], 10, init="paper"), halton(500)
     optimiser = torch.optim.AdamW(network.parameters(), 3e-3)
     for _ in range(300):
         optimiser.zero_grad()
@@ -109,7 +112,7 @@ def test_refine_keeps_the_domain_whatever_x_and_autocast():
         finer = network.refine(40, 0.4 + 0.2 * x)
     assert relative_error(finer(x), network(x)) < 1.2e-3
     with pytest.raises(ValueError, match="bfloat16"):
-        network.bfloat16().refine(40)
+        network.bfloat16().refine(40, tolerance=1e-3)
 
 
 def test_diagnose_sees_inside_a_compiled_model():
@@ -130,13 +133,12 @@ def test_refine_raises_where_it_cannot():
         layer.refine(39)
 
 
-def test_diagnose_names_causes_and_cures():
+def test_diagnose_reports_what_each_layer_receives():
     network, x = nn.Sequential(nn.BatchNorm1d(2, affine=False), PUKAN([2, 4, 1])), halton(500)
     first, hidden = diagnose(network, 10 + x)
     assert (first.name, first.outside, first.condition) == ("1.layers.0", 1, math.inf) and "fit_domain" in first.problem
-    assert "collapsed" in hidden.problem and 'init="fan_in"' in hidden.problem
-    assert network.training and network[0].num_batches_tracked == 0
-    layer = PUKANLayer(2, 1)
+    assert hidden.problem is None and network.training and network[0].num_batches_tracked == 0
+    layer = PUKANLayer(2, 1).eval()
     (healthy,) = report = diagnose(layer, x)
     assert healthy.condition == pytest.approx(
         torch.linalg.cond(layer.features(x).transpose(0, 1)).max().item(), rel=0.02
@@ -145,11 +147,76 @@ def test_diagnose_names_causes_and_cures():
     assert "NaN" in diagnose(layer, x / 0)[0].problem
 
 
+def trained(model, x, y, steps=300):
+    return train(model, [(x, y)] * steps)
+
+
+def with_outlier(x):
+    return torch.cat([x, torch.full((1, 2), 1e3)])
+
+
+def lone(**second):
+    return nn.Sequential(PUKANLayer(2, 8), PUKANLayer(8, 1, **second))
+
+
+# Each builds the arguments of `diagnose` from points x in the unit square and targets y.
+TROUBLES = {
+    "half outside": (lambda x, y: (PUKAN([2, 4, 1], domain=(0, 1)), 2 * x - 1), r"miss the domain.*call fit_domain"),
+    "half outside, trained": (
+        lambda x, y: (trained(PUKAN([2, 4, 1], domain=(0, 1)), 2 * x, y), 2 * x),
+        r"miss the domain.*reset_parameters",
+    ),
+    "outlier": (lambda x, y: (PUKAN([2, 4, 1], domain=(0, 1e3)), with_outlier(x)), "outliers have stretched"),
+    "wide domain": (lambda x, y: (PUKAN([2, 4, 1], domain=(0, 1e3)), x), "fill under"),
+    "skew": (lambda x, y: (PUKAN([2, 4, 1]).fit_domain(x**60), x**60), "skewed.*logarithms"),
+    "large targets": (lambda x, y: (trained(PUKAN([2, 4, 1]), x, 1e5 + y), x), "standardise the targets"),
+    "large targets, given": (lambda x, y: (PUKAN([2, 4, 1]), x, 1e5 * y.numpy()), "standardise the targets"),
+    "lone layers": (lambda x, y: (lone(domain=(5, 6)), x), "miss the domain.*this layer's `domain`"),
+    "hidden domain": (lambda x, y: (PUKAN([2, 8, 1], init="fan_in", hidden_domain=(5, 6)), x), "`hidden_domain`"),
+    "collapse": (lambda x, y: (PUKAN([2, 32, 32, 1], init="paper"), x), 'collapsed.*init="lines"'),
+    "narrow scale": (lambda x, y: (PUKANLayer(2, 1, scale=0.3), x), "too narrow.*scale=1"),
+    "wide scale": (lambda x, y: (PUKANLayer(2, 1, scale=5), x), "ill-conditioned.*scale=2"),
+}
+
+
+@pytest.mark.parametrize(("arguments", "words"), TROUBLES.values(), ids=TROUBLES)
+def test_diagnose_names_the_one_real_cause(arguments, words):
+    x = halton(500)
+    (problem,) = [layer.problem for layer in diagnose(*arguments(x, franke(x))) if layer.problem]
+    assert re.search(words, problem)
+
+
+def test_diagnose_checks_the_scale_against_the_order_of_derivatives():
+    x = halton(500)
+    assert "scale=4" in diagnose(PUKAN([2, 1], scale=2), x, order=4)[0].problem
+    assert "too rough" in diagnose(PUKAN([2, 1], basis="matern32"), x, order=4)[0].problem
+    assert not diagnose(PUKAN([2, 1], scale=4), x, order=4)[0].problem
+
+
+@pytest.mark.parametrize("build", [lambda: PUKAN([2, 8, 8, 1]), lone], ids=["PUKAN", "lone layers"])
+@pytest.mark.parametrize("draw", [torch.rand, torch.randn, lambda *size: torch.randint(5, size).float()])
+def test_diagnose_finds_nothing_in_a_healthy_run(build, draw):
+    x = with_outlier(draw(500, 2))
+    y = x.sin().prod(1, keepdim=True)
+    assert "No problem" in str(diagnose(trained(build(), x, y), x, y))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_refine_climbs_an_ordinary_ladder(seed):
+    torch.manual_seed(seed)
+    x, network = 2 * torch.rand(500, 2) - 1, PUKAN([2, 5, 1], 6)
+    y = torch.exp(torch.sin(math.pi * x[:, :1]) + x[:, 1:] ** 2)
+    for centres in (8, 13, 23):
+        own = relative_error(trained(network, x, y)(x), y)
+        network, before = network.refine(centres), network(x)
+        assert relative_error(network(x), before) < own / 3
+    with pytest.raises(ValueError, match="not 1e-09"):
+        network.refine(24, tolerance=1e-9)
+
+
 def test_the_recipe_for_raw_tabular_data():
     x, y = (torch.tensor(array).float() for array in load_diabetes(return_X_y=True, scaled=False))
     x = torch.cat([x, torch.full((len(x), 1), 7.0)], 1)  # a constant column
-    with pytest.raises(ValueError, match="fit_domain"):
-        PUKAN([11, 1])(x)
     train, test = torch.arange(len(x)).split(342)
     model = PUKAN([11, 1], 5).fit_domain(x[train])
     y = ((y - y[train].mean()) / y[train].std()).unsqueeze(1)

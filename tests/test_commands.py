@@ -37,6 +37,17 @@ def test_two_processes_train_as_one(method):
     assert "one process on the whole batch" in run_python("-m", "torch.distributed.run", *arguments)
 
 
+def test_ranks_end_with_one_function_however_they_began():
+    arguments = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "tests.ranks")
+    printed = run_python("-m", "torch.distributed.run", *arguments)
+    assert printed.count("FSDP") == 3 and "this rank's data alone" in printed
+
+
+def test_the_gpu_check_runs_its_tests(tmp_path):
+    printed = run_python("-m", "bench.gpu_check", "--tests", "tensors", "--timing-seconds", "0", "--out", tmp_path)
+    assert "Tests passed" in printed and [file.name for file in tmp_path.iterdir()] == ["tests.log"]
+
+
 def test_the_self_check_reports_each_back_end():
     printed = run_python("-m", "pukan_triton", TRITON_INTERPRET=None, CUDA_VISIBLE_DEVICES="")
     assert float(re.findall(r"native +\| cpu +\| (\S+)", printed)[0]) < 1e-6 and "Triton needs a GPU" in printed

@@ -77,7 +77,7 @@ def test_unrequested_gradients_are_not_computed(network, device, kernel_calls):
 
 
 def layer(*sizes, **keywords):
-    return PUKANLayer(*sizes, init="fan_in", dtype=torch.float64, **keywords)
+    return PUKANLayer(*sizes, init="fan_in", dtype=torch.float64, **{"domain": (0, 1), **keywords})
 
 
 class Doubled(PUKANLayer):

@@ -36,15 +36,16 @@ ROUTES = ("dense", "edges", "band", "flat")
 @contextlib.contextmanager
 def taking(route):
     """Make the route the cheapest, and insist that every call takes it."""
-    taken, run = set(), fused._run
+    taken = set()
 
-    def recorded(plan, *rest):
+    def recorded(*arguments):
+        plan = plans.plan.__wrapped__(*arguments)
         taken.add(library.ROUTES[plan.route])
-        run(plan, *rest)
+        return plan
 
     with (
         mock.patch.object(plans, "route_costs", lambda *args: {name: name != route for name in ROUTES}),
-        mock.patch.multiple(fused, plan=plans.plan.__wrapped__, _run=recorded),
+        mock.patch.object(fused, "plan", recorded),
     ):
         yield
     assert taken == {route}

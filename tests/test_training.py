@@ -143,7 +143,7 @@ print(len(caught), *[warning.message for warning in caught])"""
 )
 @pytest.mark.filterwarnings("ignore:pukan_triton uses its slower")
 def test_a_missing_private_torch_name_costs_only_speed(name, monkeypatch):
-    layer, (x, v) = PUKANLayer(30, 30, init="fan_in"), torch.rand(2, 300, 30)
+    layer, (x, v) = PUKANLayer(30, 30, domain=(0, 1)), torch.rand(2, 300, 30)
     expected = value_and_gradients(layer, x, v)
     monkeypatch.delattr(name)
     torch.testing.assert_close(value_and_gradients(layer, x, v), expected, rtol=1e-4, atol=1e-4)
@@ -159,26 +159,6 @@ with warnings.catch_warnings(record=True) as caught:
     pukan_triton.PUKAN([2, 3, 1])(torch.rand(4, 2)).sum().backward()
 print(*[warning.message for warning in caught])"""
     assert f"undefined symbol: {symbol}" in run_python("-c", code)
-
-
-def test_unscaled_data_are_refused_until_the_domain_is_fitted():
-    network, x = PUKAN([3, 4, 1]), 50 + 10 * torch.rand(64, 3)
-    for _ in range(2):
-        with pytest.raises(ValueError, match="fit_domain"):
-            network(x)
-    assert network.fit_domain(x)(x).std() > 0
-    assert network.layers[0].domain == tuple(zip(x.amin(0).tolist(), x.amax(0).tolist(), strict=True))
-
-
-@pytest.mark.filterwarnings("error")
-def test_the_first_batch_check_names_columns_once_and_trusts_a_given_domain():
-    x = torch.rand(64, 5) + torch.tensor([0, 30, 0, 0, 0]) + torch.tensor([0, 0, 0, 1.4, 0])
-    network = PUKAN([5, 1])
-    network.eval()(x)
-    with pytest.warns(UserWarning, match=r"\[1, 3\].*fit_domain"):
-        network.train()(x)
-    network(x)
-    PUKAN([5, 1], domain=(0, 1))(x + 100)
 
 
 def test_fit_domain_widens_constant_columns_and_refuses_bad_data():

@@ -16,7 +16,7 @@ FAR = [1e7, -1e7, 1e20, -1e20, math.inf, -math.inf]
 
 
 def edge(weights, backend, device, **keywords):
-    layer = PUKANLayer(1, 1, len(weights), backend=backend, device=device, **keywords)
+    layer = PUKANLayer(1, 1, len(weights), backend=backend, device=device, **{"domain": (0, 1), **keywords})
     with torch.no_grad():
         layer.weight.copy_(torch.as_tensor(weights))
     return layer
@@ -98,7 +98,9 @@ def test_nan_spoils_only_its_row(keywords, backend, device):
     [(129, 3, 17, 3, None), (17, 17, 129, 2, None), (3, 2, 3, 200, None), (33, 3, 3, 17, 0.1), (33, 3, 3, 129, 20)],
 )
 def test_awkward_sizes_and_scales(rows, inputs, outputs, centres, scale, backend, device, poisoned, kernel_calls):
-    layer = PUKANLayer(inputs, outputs, centres, scale=scale, init="fan_in", backend=backend, device=device)
+    layer = PUKANLayer(
+        inputs, outputs, centres, scale=scale, domain=(0, 1), init="fan_in", backend=backend, device=device
+    )
     assert_layer_right(layer, torch.rand(rows, inputs, device=device) * 1.4 - 0.2)
     assert kernel_calls["forward"]
 

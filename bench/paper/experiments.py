@@ -83,6 +83,7 @@ def train(setup: Setup, normalize: bool, seed: int) -> list[float]:
         basis=setup.basis,
         scale=setup.scale,
         normalize=normalize,
+        init="paper",
         domain=pde.DOMAIN if pde else (0, 1),
     )
     held_out = torch.rand(2000, dimensions, generator=torch.Generator().manual_seed(1))

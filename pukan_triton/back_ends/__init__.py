@@ -38,13 +38,18 @@ def obstacle(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 @modes.constant_when_compiled
-def choose(name: str, device: torch.device, dtype: torch.dtype) -> str:
-    """The back end that `name` stands for on such tensors."""
-    return _choose(name, device, dtype)
+def choose(name: str, device: torch.device, dtype: torch.dtype) -> tuple[str, int]:
+    """The back end that `name` stands for on such tensors, and how many orders of derivative its kernels cover."""
+    return _choice(name, device, dtype)
 
 
 @functools.lru_cache(maxsize=256)
-def _choose(name: str, device: torch.device, dtype: torch.dtype) -> str:
+def _choice(name: str, device: torch.device, dtype: torch.dtype) -> tuple[str, int]:
+    chosen = _name_for(name, device, dtype)
+    return chosen, load(chosen).KERNEL_ORDERS
+
+
+def _name_for(name: str, device: torch.device, dtype: torch.dtype) -> str:
     if device.type == "meta":  # only shapes are computed
         return FALLBACK
     if name != "auto":
@@ -56,11 +61,6 @@ def _choose(name: str, device: torch.device, dtype: torch.dtype) -> str:
         warnings.warn(f"pukan_triton uses its slower PyTorch reference for {dtype} on {device}: {reason}", stacklevel=2)
         return FALLBACK
     return fastest
-
-
-@modes.constant_when_compiled
-def has_kernels(name: str, order: int) -> bool:
-    return order in load(name).KERNEL_ORDERS
 
 
 @modes.constant_when_compiled

@@ -53,7 +53,7 @@ class Halves(Protocol):
 class Backend(Halves, Protocol):
     """Inputs have any strides and at least one row. Results are new contiguous tensors, never views."""
 
-    KERNEL_ORDERS: range  # the derivatives that it has kernels for; the others run as standard ops
+    KERNEL_ORDERS: int  # it has kernels for the derivatives below this; the others run as standard ops
 
     def obstacle(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """Why it cannot serve such tensors, or None if it can."""
@@ -75,7 +75,7 @@ def channel_count(terms: Terms) -> int:
 
 def highest_order(terms: Terms, for_x: bool = False) -> int:
     """The highest derivative of the features that these terms use, or that their gradient in x does."""
-    return max([order for _, order in terms]) + for_x
+    return for_x if terms is PLAIN else max([order for _, order in terms]) + for_x
 
 
 def output_shape(x: Tensor, weight: Tensor, s: Tensor | None, terms: Terms) -> tuple[int, ...]:
@@ -91,3 +91,8 @@ def empty_gradients(x: Tensor, weight: Tensor | None, s: Tensor | None, wanted: 
         else None,
         torch.empty_like(s, memory_format=torch.contiguous_format) if wanted.s and s is not None else None,
     )
+
+
+def plain_memory(tensor: Tensor) -> Tensor:
+    """A lazily negated view, such as the imaginary part of a conjugate, holds the other sign in memory."""
+    return tensor.contiguous().resolve_neg()

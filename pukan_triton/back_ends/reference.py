@@ -9,7 +9,7 @@ from ..bases.basis import Place
 from ..grid import GridTable, table
 from .protocol import REACH_IN_SCALES, REACH_OF_A_RATIO, Gradients, Terms, Wanted, channel_count, highest_order
 
-KERNEL_ORDERS = range(0)
+KERNEL_ORDERS = 0
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:

@@ -42,7 +42,7 @@ class Place(NamedTuple):
         return side * (self.anchor - g) + (side - self.side(self.anchor)) * (self.t - self.anchor)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Basis(ABC):
     """A radial profile k, written as exp(exponent) times a factor of moderate size."""
 
@@ -50,6 +50,7 @@ class Basis(ABC):
     slot: int  # where a grid table marks this basis. Checkpoints hold it, so it never changes
     lowest_scale: float  # where k(1/scale) = 1/e; below it neighbours barely overlap
     constants: tuple[float, ...] = ()  # up to three, which the kernels receive
+    highest_order: float = math.inf  # of the derivatives that it is smooth enough to be trained on
 
     family: ClassVar[str]  # names its Triton function and its C++ struct
     highest_scale: ClassVar[float | None] = None  # the highest useful one, where that is known without data

@@ -33,4 +33,4 @@ class Cubic(Basis):
         return [decay * (math.perm(3, n) / 6) * (-side) ** n * spline for n, spline in enumerate(splines)]
 
 
-CUBIC = Cubic("cubic", slot=4, lowest_scale=1.0)
+CUBIC = Cubic("cubic", slot=4, lowest_scale=1.0, highest_order=2)

@@ -30,6 +30,6 @@ class Matern(Basis):
         return phi
 
 
-MATERN12 = Matern("matern12", slot=1, lowest_scale=1.4142, constants=(math.sqrt(2), 0.0, 0.0))
-MATERN32 = Matern("matern32", slot=2, lowest_scale=1.1413, constants=(math.sqrt(6), 1.0, 0.0))
-MATERN52 = Matern("matern52", slot=3, lowest_scale=1.0887, constants=(math.sqrt(10), 1.0, 1 / 3))
+MATERN12 = Matern("matern12", slot=1, lowest_scale=1.4142, constants=(math.sqrt(2), 0.0, 0.0), highest_order=1)
+MATERN32 = Matern("matern32", slot=2, lowest_scale=1.1413, constants=(math.sqrt(6), 1.0, 0.0), highest_order=2)
+MATERN52 = Matern("matern52", slot=3, lowest_scale=1.0887, constants=(math.sqrt(10), 1.0, 1 / 3), highest_order=3)

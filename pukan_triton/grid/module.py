@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import modes
 from ..bases import BASES
-from . import format1, table
+from . import choosing, format1, table
 from .settings import Grid, Pairs
 from .table import GridTable, feature_dtype
 
@@ -23,7 +24,10 @@ class GridModule(nn.Module):
 
     weight: Tensor  # (out, in, centres)
     grid_table: Tensor
+    grid_evidence: Tensor  # see `choosing`. Checkpoints leave it out, since a loaded domain never changes by itself
     in_features: int
+    _last_call: table.Examined | None = None
+    _watching: bool  # False once the domain is known to be settled
     _verified: bool  # whether the buffer was read and checked since it was last written, moved or cast
 
     def basis_input(self, x: Tensor) -> Tensor:
@@ -33,7 +37,7 @@ class GridModule(nn.Module):
     def set_grid(self, grid: Grid, domain_chosen: bool = True) -> None:
         """Write the buffer in place, so that a captured CUDA graph and every holder of the tensor see it."""
         self.grid_table.copy_(table.encode(grid, self.in_features, self.grid_table.dtype, domain_chosen))
-        self._remember(grid, domain_chosen)
+        self._remember(grid, domain_chosen, self.grid_table)
 
     def replace_grid(self, grid: Grid, weight: Tensor) -> None:
         """Take a new grid and the weight that goes with it. The `Parameter` object stays the same."""
@@ -43,19 +47,50 @@ class GridModule(nn.Module):
         self.weight.data = weight.new_empty(0, dtype=torch.complex64)
         self.weight.data = weight
 
-    def table_for_call(self) -> GridTable:
-        """The buffer as back ends take it. On a device, only the first call after a move or a load waits."""
-        values = self._buffers["grid_table"]
-        assert values is not None
+    def table_for_call(self, x: Tensor | None = None) -> GridTable:
+        """The buffer as back ends take it. In training, the basis's input x has a say in a domain that was left open.
+
+        Once the domain is settled, only the first call after a move or a load waits for a device.
+        """
+        values: Any = self._buffers["grid_table"]
+        if not torch.compiler.is_dynamo_compiling() and (last := self._last_call) and last.still_holds(values):
+            return last.table
+        return self._examined_table(values, x)
+
+    def _examined_table(self, values: Tensor, x: Tensor | None) -> GridTable:
         if values.shape != (table.length(self.in_features),):
             raise ValueError(f"the grid table is not that of a layer with {self.in_features} inputs")
-        values = table.usable(values, feature_dtype(values.dtype))
-        if modes.on_host(values) and self._verified:
-            self._basis = table.header(values).basis.name
-        elif modes.can_wait_for(values) and not self._verified:
+        if modes.can_wait_for(values) and not self._verified:
             table.check_resolution(self.grid, values.dtype)
             self._verified = True
-        return GridTable(values, BASES[self._basis], self.num_centers)
+        usable = table.usable(values, feature_dtype(values.dtype))
+        if modes.on_host(usable):
+            header = table.header(usable)
+            self._basis, self._watching = header.basis.name, self._watching or not header.domain_chosen
+        # Before torch 2.13, DDP's rewrite of a buffer spoils a compiled graph that saved it, unless that is a copy.
+        wants_copy = torch.compiler.is_dynamo_compiling() and dist.is_available() and dist.is_initialized()
+        if (self._watching or wants_copy) and self.training and torch.is_grad_enabled() and self._can_observe(x):
+            usable = table.usable(self._observed(x, values), usable.dtype)
+        result = GridTable(usable, BASES[self._basis], self.num_centers)
+        if modes.can_wait_for(values) and usable is values and not self._watching:
+            self._last_call = table.Examined.of(result)
+        return result
+
+    def _can_observe(self, x: Any) -> TypeGuard[Tensor]:
+        """An input that the call is about to refuse is left to it."""
+        if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_nested or x.is_meta or modes.is_exported():
+            return False
+        fits = x.shape[-1:] == (self.in_features,) and x.device == self.grid_table.device
+        return fits and x.is_floating_point() and feature_dtype(x.dtype) == feature_dtype(self.weight.dtype)
+
+    def _observed(self, x: Tensor, values: Tensor) -> Tensor:
+        """A copy of the table after it has seen x, which a later change of domain cannot reach."""
+        room = choosing.least_room(self.in_features) if modes.is_learned(x) else 0.0
+        state = (values.detach(), self.grid_evidence, self.num_centers, room, modes.is_sharded(self))
+        if not modes.can_wait_for(x):
+            return choosing.observed(x.detach(), *state)
+        self._watching = choosing.observe(x, *state)
+        return values.clone()
 
     @property
     def grid(self) -> Grid:
@@ -65,6 +100,11 @@ class GridModule(nn.Module):
         grid = table.decode(self.grid_table, self.in_features, self.num_centers)
         self._basis = grid.basis
         return grid
+
+    @property
+    def domain_chosen(self) -> bool:
+        """False while a layer that was given no domain has seen no training batch."""
+        return bool(self.grid_table[table.DOMAIN_CHOSEN]) if modes.has_values(self.grid_table) else self._set_chosen
 
     @property
     def num_centers(self) -> int:
@@ -99,22 +139,31 @@ class GridModule(nn.Module):
     def _register_grid(self, grid: Grid, domain_chosen: bool, like: Tensor) -> None:
         values = table.encode(grid, self.in_features, like.dtype, domain_chosen)
         self.register_buffer("grid_table", values.to(like.device))
-        self._remember(grid, domain_chosen)
+        self._remember(grid, domain_chosen, self.grid_table)
 
-    def _remember(self, grid: Grid, domain_chosen: bool) -> None:
+    @torch.inference_mode(False)
+    def _remember(self, grid: Grid, domain_chosen: bool, values: Tensor) -> None:
         """What was last given, fitted or loaded, for when the buffer holds nothing. No call computes with it."""
         self._set_grid, self._set_chosen, self._basis, self._verified = grid, domain_chosen, grid.basis, False
+        self._last_call = None
+        self._watching, blank = not domain_chosen, values.new_zeros(len(choosing.Evidence._fields), self.in_features)
+        self.register_buffer("grid_evidence", blank, persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Moves and casts. The table follows the device and float64, and is never rounded to a half type."""
         before = self.grid_table = table.usable(self.grid_table, feature_dtype(self.grid_table.dtype))
+        evidence = self.grid_evidence
         super()._apply(fn, recurse)
         if self.grid_table.itemsize < 4:
-            self.grid_table = table.usable(before, torch.float32).to(self.grid_table.device)
+            self.grid_table = before.to(self.grid_table.device, torch.float32)
+            self.grid_evidence = evidence.to(self.grid_table)
         if before.is_meta:  # `to_empty`
             self.set_grid(self._set_grid, self._set_chosen)
-        self._verified = False
+        self._verified, self._last_call = False, None
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_last_call": None}  # it holds an address
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         format1_grid = state.pop("grid", None)
@@ -154,7 +203,7 @@ class GridModule(nn.Module):
             dtype = feature_dtype(like.dtype)
             table.entries_of(grid, self.in_features, dtype)  # raises if the domain does not fit
             state_dict[prefix + "grid_table"] = table.usable(saved, dtype).to(like.device)
-            self._remember(grid, chosen)
+            self._remember(grid, chosen, state_dict[prefix + "grid_table"])
 
 
 def _weights(state: dict[str, Any], prefix: str) -> dict[str, Tensor]:

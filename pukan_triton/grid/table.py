@@ -5,7 +5,7 @@ Every entry that a kernel reads is linear in the settings, so the average of two
 
 import ctypes
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ BASIS = GUARD + PIECES
 BOUNDS = BASIS + SLOTS  # (PIECES, 2, inputs): lo and hi
 TAKEN = 0.98  # a choice above this is taken; below, the table is a mix of two kinds of layer
 COPIES = 5  # the entries, and then each of their four bytes as a number, which survives a cast to a half type
+_HEADER_BYTES = {dtype: ctypes.c_char * (BOUNDS * dtype.itemsize) for dtype in (torch.float32, torch.float64)}
 
 
 class GridTable(NamedTuple):
@@ -45,6 +46,25 @@ class Header(NamedTuple):
     normalize: bool
     guard: float
     domain_chosen: bool
+
+
+class Examined(NamedTuple):
+    """A table that was found fit for calls, and what it takes to see at once that it still is."""
+
+    table: GridTable
+    memory: Tensor  # an alias, so that no other tensor gets this address
+    address: int
+    header: Any  # a live view of it, on the CPU; on a device, of nothing
+    header_then: bytes
+
+    @staticmethod
+    def of(table: GridTable) -> "Examined":
+        values = table.values
+        view = (_HEADER_BYTES[values.dtype] if values.is_cpu else ctypes.c_char * 0).from_address(values.data_ptr())
+        return Examined(table, values.detach(), values.data_ptr(), view, view.raw)
+
+    def still_holds(self, values: Tensor) -> bool:
+        return values is self.table.values and values.data_ptr() == self.address and self.header.raw == self.header_then
 
 
 def length(inputs: int) -> int:
@@ -101,7 +121,7 @@ def decode(table: Tensor, inputs: int, num_centers: int) -> Grid:
 
 def header(table: Tensor) -> Header:
     """Of a contiguous CPU table in float32 or float64. It is read afresh, and takes under a microsecond."""
-    return _parse_bytes(ctypes.string_at(table.data_ptr(), BOUNDS * table.itemsize))
+    return _parse_bytes(_HEADER_BYTES[table.dtype].from_address(table.data_ptr()).raw)
 
 
 @functools.lru_cache(maxsize=256)

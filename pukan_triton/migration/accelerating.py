@@ -91,7 +91,7 @@ def _plan_for(layer: nn.Module, reader: type[Reading], forward: Callable[..., An
     if not isinstance(x, Tensor) or modes.current(x) != "eager" or hasattr(layer, "_is_replica") or not x.numel():
         return None
     knots = getattr(reader(layer, True), "knots", None)
-    if knots is None or x.is_meta or (x.dtype != knots.dtype and modes.autocast_dtype(x.device) is None):
+    if knots is None or x.is_meta or (x.dtype != knots.dtype and modes.autocast_dtype(x) is None):
         return None
     snapshot, plan = _plans.get(layer, (None, None))
     if modes.is_captured(x):  # comparing grids would wait for the GPU

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..functional import formula
 from ..grid import table
+from ..grid.ranges import as_tensor
 from ..layer import PUKANLayer
 from ..network import PUKAN
 
@@ -32,12 +33,13 @@ class AdaptedLayer(ConvertedLayer):
     returns_tuple: bool
 
     def forward(self, x: Tensor, use_layernorm: bool = True) -> Any:
-        y = formula(x, self.layernorm if use_layernorm else None, self._sum_edges, self._base())
+        norm = self.layernorm if use_layernorm else None
+        y = formula(x, norm, self._sum_edges, self.base_activation, self.base_weight, self.bias)
         y = y.reshape(-1, self.out_features) if self.flattens else y
         return (y, None, None, None) if self.returns_tuple else y  # pykan's other three are (rows, O, I) each
 
     def basis_input(self, x: Tensor) -> Tensor:
-        return x if self.layernorm is None else self.layernorm(x)
+        return x if self.layernorm is None else self.layernorm(x.to(self.weight))
 
 
 class PrunedNetwork(PUKAN):
@@ -48,11 +50,11 @@ class PrunedNetwork(PUKAN):
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x[..., self.columns])
 
-    def fit_domain(self, x: Tensor) -> PUKAN:
-        return super().fit_domain(x[..., self.columns])
+    def fit_domain(self, x: Any) -> PUKAN:
+        return super().fit_domain(as_tensor(x)[..., self.columns.cpu()])
 
-    def refine(self, num_centers: int, x: Tensor | None = None) -> PUKAN:
-        return super().refine(num_centers, None if x is None else x[..., self.columns])
+    def refine(self, num_centers: int, x: Tensor | None = None, *, tolerance: float = 1e-2) -> PUKAN:
+        return super().refine(num_centers, None if x is None else x[..., self.columns], tolerance=tolerance)
 
 
 def refuse_old_checkpoints(module: nn.Module, old_keys: Collection[str]) -> None:

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,12 +11,18 @@ from torch import Tensor, nn
 
 from ..bases import BASES
 from ..fitting import least_squares
-from ..functional import Base, formula
+from ..functional import formula
 from ..grid import Grid
 
 
 class Unsupported(Exception):
     """Why a layer cannot be swapped."""
+
+
+class Base(NamedTuple):
+    activation: Callable[[Tensor], Tensor] | None
+    weight: Tensor | None
+    bias: Tensor | None = None
 
 
 class Reading(ABC):
@@ -69,7 +75,7 @@ class Reading(ABC):
 
     def output(self, x: Tensor, contract: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """The layer's function, given the contraction of features at z with coefficients."""
-        y = formula(x, self.norm(), lambda z: contract(z, self.coefficients()), self.base())
+        y = formula(x, self.norm(), lambda z: contract(z, self.coefficients()), *self.base())
         return y.reshape(-1, y.shape[-1]) if self.flattens else y
 
     def _knot_rows(self) -> Tensor:

@@ -23,6 +23,7 @@ class Call(NamedTuple):
     """A primitive's arguments that are not differentiated."""
 
     backend: str
+    kernel_orders: int
     grid: GridTable
     terms: Terms
 
@@ -66,7 +67,7 @@ def features(x: Tensor, call: Call, dtype: torch.dtype) -> Tensor:
 
 
 def _mode(call: Call, for_x: bool, *tensors: Tensor | None) -> modes.Mode:
-    if not back_ends.has_kernels(call.backend, highest_order(call.terms, for_x)):
+    if highest_order(call.terms, for_x) >= call.kernel_orders:
         return "plain ops"
     return modes.current(call.grid.values, *tensors)
 
@@ -206,7 +207,7 @@ def _flat(call: Call) -> tuple[Tensor, str, str, list[int]]:
 
 def _call(weight: Tensor, values: Tensor, basis: str, backend: str, terms: list[int]) -> Call:
     grid = table.resolved(values, BASES[basis], weight.shape[2])
-    return Call(backend, grid, tuple(zip(terms[::2], terms[1::2], strict=True)))
+    return Call(backend, back_ends.load(backend).KERNEL_ORDERS, grid, tuple(zip(terms[::2], terms[1::2], strict=True)))
 
 
 def _only(wanted: Any, tensors: Any) -> Gradients:

@@ -58,22 +58,22 @@ def _checked_call(
 ) -> tuple[autograd.Call, torch.dtype]:
     """Check that x suits the weight. Returns the output's dtype too: autocast lowers the weight, but never x."""
     shape = weight.shape
-    if len(shape) != 3 or shape[2] != grid.num_centers or min(shape) == 0 or max(shape) > MAX_FEATURES:
+    if len(shape) != 3 or shape[2] != grid.num_centers or 0 in shape or max(shape) > MAX_FEATURES:
         raise ValueError(
             f"weight has shape {tuple(shape)}, but must be (out, in, {grid.num_centers}) "
             f"with widths from 1 to {MAX_FEATURES}"
         )
     check_input(x, shape[1])
     device, dtype, values = x.device, weight.dtype, grid.values
-    if device != weight.device or device != values.device:
+    if not (x.is_cpu and weight.is_cpu and values.is_cpu) and not device == weight.device == values.device:
         raise ValueError(f"x is on {device}, but the weight is on {weight.device} and the grid on {values.device}")
     if dtype not in DTYPES:
         raise TypeError(f"the weight is {dtype}, but must be float32, float64, bfloat16 or float16")
-    if values.dtype != feature_dtype(dtype):
+    if values.dtype != dtype and values.dtype != feature_dtype(dtype):
         grid = GridTable(values.to(feature_dtype(dtype)), grid.basis, grid.num_centers)
-    lowered = modes.autocast_dtype(device)
+    lowered = modes.autocast_dtype(x)
     if lowered is not None and x.dtype in DTYPES and torch.float64 not in (x.dtype, dtype):
         dtype = lowered
     elif x.dtype != dtype:
         raise TypeError(f"x is {x.dtype}, but the weight is {dtype}")
-    return autograd.Call(back_ends.choose(backend, device, dtype), grid, terms), dtype
+    return autograd.Call(*back_ends.choose(backend, device, dtype), grid, terms), dtype

@@ -54,10 +54,10 @@ def derivatives(model: Step | Sequence[Step], x: Tensor) -> Derivatives:
     if x.dim() != 2:
         raise ValueError(f"x must have shape (points, inputs); got {tuple(x.shape)}")
     steps = _steps(model)
-    lowered = modes.autocast_dtype(x.device) is not None
+    lowered = modes.autocast_dtype(x) is not None
     if lowered and x.dtype in (torch.bfloat16, torch.float16):
         x = x.float()
-    with modes.without_autocast(x.device):
+    with modes.without_autocast(x):
         if all(_can_sweep(step) for step in steps):
             jet = _sweep(steps, x)
         elif torch.compiler.is_compiling():  # compiled code has no double backward
@@ -94,13 +94,11 @@ def _sweep(steps: list[Step], x: Tensor) -> _Jet:
 
 def _through(jet: _Jet, step: Any) -> _Jet:
     if isinstance(step, PUKAN):
-        step.check_first_batch(jet.value)
         return functools.reduce(_through, step.layers, jet)
     if isinstance(step, PUKANLayer):
-        base = step._base()
-        if base.activation is not None:
-            base = base._replace(activation=lambda jet: _through_elementwise(jet, step.base_activation))
-        return formula(jet, None, lambda jet: _through_edges(jet, step), base, _through_linear)
+        edges = functools.partial(_through_edges, layer=step)
+        activation = functools.partial(_through_elementwise, activation=step.base_activation)
+        return formula(jet, None, edges, activation, step.base_weight, step.bias, _through_linear)
     if isinstance(step, nn.Linear):
         return _through_linear(jet, step.weight, step.bias)
     return _through_elementwise(jet, step)
@@ -114,7 +112,7 @@ def _through_edges(jet: _Jet, layer: PUKANLayer) -> _Jet:
     if jet.second is not None:
         factors.append(jet.second)
         terms += [(1 + d + k, 1) for k in range(d)]
-    grid = layer.table_for_call()
+    grid = layer.table_for_call(jet.value)
     y = ops.apply_terms(jet.value, layer.weight, torch.cat(factors), grid, tuple(terms), layer.backend)
     value, first, second = y.split([1, d, d])
     return _Jet(value.squeeze(0), first, second)

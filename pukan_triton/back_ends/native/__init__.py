@@ -13,7 +13,7 @@ from .fused import contract, expand
 
 __all__ = ["KERNEL_ORDERS", "contract", "expand", "forward", "gradients", "obstacle", "rows_to_lower"]
 
-KERNEL_ORDERS = range(4)
+KERNEL_ORDERS = 4
 WIDE = WideRoute(fused, chunk=2**22)
 _MULTIPLIES_BFLOAT16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
@@ -29,7 +29,7 @@ def rows_to_lower(weight_shape: tuple[int, ...], dtype: torch.dtype) -> int | No
 
 
 def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, terms: Terms) -> Tensor:
-    if s is None and x.shape[0] >= wide_from(weight.shape, weight.dtype):
+    if weight.dtype == torch.bfloat16 and s is None and x.shape[0] >= wide_from(weight.shape, weight.dtype):
         return WIDE.forward(x, weight.contiguous(), s, grid, terms)
     return fused.forward(x, weight, s, grid, terms)
 
@@ -37,7 +37,7 @@ def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, terms:
 def gradients(
     x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, grid: GridTable, terms: Terms, wanted: Wanted
 ) -> Gradients:
-    if s is None and x.shape[0] >= wide_from(weight.shape, weight.dtype):
+    if weight.dtype == torch.bfloat16 and s is None and x.shape[0] >= wide_from(weight.shape, weight.dtype):
         return WIDE.gradients(x, weight.contiguous(), s, v, grid, terms, wanted)
     return fused.gradients(x, weight, s, v, grid, terms, wanted)
 

@@ -20,6 +20,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 class Plan(ctypes.Structure):
     _fields_ = [
         *_fields(c_int64, "family route centres window normalize is_double inputs outputs channels term_count order"),
+        ("bounds_start", c_int64),
         *_fields(c_double, "scale guard reach"),
         ("constants", c_double * 3),
         ("terms", ctypes.POINTER(c_int64)),
@@ -30,7 +31,7 @@ class Plan(ctypes.Structure):
 class Tensors(ctypes.Structure):
     _fields_ = [
         *_fields(c_int64, "threads rows x_row_stride x_input_stride"),
-        *_fields(c_void_p, "x bounds weight s v z y features dx dweight ds"),
+        *_fields(c_void_p, "x table weight s v z y features dx dweight ds"),
         *_fields(c_int64, "v_channel_stride v_row_stride v_output_stride"),
     ]
 

@@ -6,10 +6,12 @@ import math
 
 import torch
 
-from ...grid.table import Header
+from ...grid.table import BOUNDS, Header
 from ..protocol import REACH_IN_SCALES, REACH_OF_A_RATIO, Terms, channel_count, highest_order
 from . import library
 from .library import INSTRUCTION_SET, LANES, ROUTES, Plan
+
+FORWARD, GRADIENTS, STORED = "forward", "gradients", "stored"  # the last is `expand` and `contract`, and its own route
 
 
 @functools.lru_cache(maxsize=256)
@@ -18,16 +20,17 @@ def plan(
     weight_shape: tuple[int, ...],
     dtype: torch.dtype,
     terms: Terms,
+    plain: bool,
+    task: str,
     for_x: bool,
     row_bits: int,
-    routes: tuple[str, ...],
-    backward: bool,
 ) -> Plan:
-    """Row counts of one bit length share a plan. `routes` are those that can serve the call."""
+    """Row counts of one bit length share a plan."""
     (outputs, inputs, centres), basis, order = weight_shape, header.basis, highest_order(terms, for_x)
     window = basis.window(dtype, order).at(header.scale)
-    costs = route_costs(0.7 * 2**row_bits, dtype.itemsize, outputs, centres, window, terms, backward)
-    route = min((name for name in routes if name != "band" or window < centres), key=lambda name: costs.get(name, 0))
+    costs = route_costs(0.7 * 2**row_bits, dtype.itemsize, outputs, centres, window, terms, task == GRADIENTS)
+    serves = {"dense": plain, "edges": True, "band": window < centres, "flat": plain}
+    route = task if task == STORED else min(filter(serves.get, costs), key=costs.__getitem__)
     if (family := library.LIBRARY.pukan_family(basis.family.encode())) < 0:
         raise NotImplementedError(f"the {basis.name} basis needs a struct named {basis.family!r} in csrc/profiles.h")
     is_ratio = header.normalize and header.guard == 0
@@ -43,6 +46,7 @@ def plan(
         channels=channel_count(terms),
         term_count=len(terms),
         order=order,
+        bounds_start=BOUNDS,
         scale=header.scale,
         guard=header.guard,
         reach=REACH_OF_A_RATIO[dtype] if is_ratio else REACH_IN_SCALES * header.scale,

@@ -5,14 +5,14 @@ import triton
 from torch import Tensor
 
 from ...grid import GridTable
-from ..protocol import Gradients, Terms, Wanted, empty_gradients, output_shape
+from ..protocol import Gradients, Terms, Wanted, empty_gradients, output_shape, plain_memory
 from ..wide import WideRoute
 from . import launch, tiles
-from .launch import contract, expand, plain_memory
+from .launch import contract, expand
 
 __all__ = ["KERNEL_ORDERS", "contract", "expand", "forward", "gradients", "obstacle", "rows_to_lower"]
 
-KERNEL_ORDERS = range(4)
+KERNEL_ORDERS = 4
 WIDE = WideRoute(launch, chunk=2**25)
 PACK_FROM_ROWS = 2048  # below this, a launch that repacks the weight costs more than strided loads do
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...bases import Basis
 from ...grid import GridTable
-from ..protocol import Terms, Wanted, channel_count, empty_gradients, highest_order
+from ..protocol import Terms, Wanted, channel_count, empty_gradients, highest_order, plain_memory
 from . import kernels, profiles, tiles
 
 
@@ -85,10 +85,6 @@ def contract(
     (dx, _, ds), z = empty_gradients(x, None, s, wanted), z.resolve_neg() if z.mT.is_contiguous() else plain_memory(z)
     _launch("contract", lambda K, run: run(_tiles_of_x(x, K), z, dx, ds), x, s, grid, terms, z[0, :1], wanted.x)
     return dx, ds
-
-
-def plain_memory(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().resolve_neg()
 
 
 def _launch(

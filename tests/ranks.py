@@ -1,0 +1,90 @@
+"""What `test_commands.py` runs on two processes. Each case ends with both computing one function."""
+
+import copy
+import os
+import warnings
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from bench.stand_ins import FastKANStandIn, stack
+from pukan_triton import PUKAN, PUKANLayer, convert
+
+
+def own_rows(rank):
+    """The ranks' ranges do not overlap."""
+    return 5 + 3 * rank + 3 * torch.rand(64, 2)
+
+
+def trained(model, x, steps=3):
+    optimiser = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(steps):
+        optimiser.zero_grad()
+        (model(x[:32]).square().mean() + (model(x[32:]) - 1).square().mean()).backward()  # two forwards, as for a PDE
+        optimiser.step()
+    return model
+
+
+def check_equal(name, model):
+    with torch.no_grad():
+        mine = model.eval()(torch.linspace(5, 11, 20).view(10, 2))
+    both = [torch.empty_like(mine) for _ in range(2)]
+    dist.all_gather(both, mine)
+    assert torch.equal(*both) and mine.std() > 0, name
+    print(name)
+
+
+def sharded(model):
+    for module in (*model.layers, model):
+        fully_shard(module, mesh=dist.init_device_mesh("cpu", (2,)))
+    return model
+
+
+def main():
+    torch.manual_seed(rank := int(os.environ["RANK"]))
+    x = own_rows(rank)
+    early = PUKAN([2, 3, 1]).fit_domain(x)
+    warmed_up = trained(PUKAN([2, 3, 1]), x) if rank == 0 else PUKAN([2, 3, 1])
+    resumed = PUKAN([2, 3, 1])
+    if rank == 0:
+        resumed.load_state_dict(trained(PUKAN([2, 3, 1], basis="matern52", scale=3), x).state_dict())
+    dist.init_process_group("gloo")
+    warnings.filterwarnings("error", "A layer chose")
+
+    models = {
+        "early fit_domain": early,
+        "warmed up on rank 0": warmed_up,
+        "loaded on rank 0": resumed,
+        "refined": copy.deepcopy(early).refine(40, x),
+        "converted": convert(FastKANStandIn(2, 1, norm=False), x - 7, num_centers=16)[0],
+        "lone layers": stack(PUKANLayer, [2, 3, 1]),
+    }
+    for name, model in models.items():
+        check_equal(name, trained(DDP(model), x).module)
+
+    on_meta = sharded(PUKAN([2, 4, 2], device="meta")).to_empty(device="cpu")
+    on_meta.reset_parameters()
+    chosen = {
+        "DDP": (network := PUKAN([2, 3, 1]), DDP(network)),
+        "compiled DDP": (network := PUKAN([2, 3, 1]), torch.compile(DDP(network), backend="aot_eager")),
+        "FSDP": (on_meta, on_meta),
+    }
+    for name, (network, wrapped) in chosen.items():
+        trained(wrapped, x, steps=40)  # past the end of the watch
+        lo, hi = network.layers[0].grid.bounds()
+        assert lo.max() < 5.4 and hi.min() > 10.6, name
+        check_equal(name, network)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if rank == 0:  # no collective may wait for the other rank
+            PUKAN([2, 1])(x)
+            print(caught[0].message)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
