@@ -98,7 +98,7 @@ class GridModule(nn.Module):
         if not modes.has_values(self.grid_table):
             return self._set_grid
         grid = table.decode(self.grid_table, self.in_features, self.num_centers)
-        self._basis = grid.basis
+        self._basis, self._last_call = grid.basis, None
         return grid
 
     @property

@@ -14,6 +14,7 @@ from .profiles import Place
 
 UNNORMALISED, NORMALISED, TAKEN = map(tl.constexpr, (layout.UNNORMALISED, layout.NORMALISED, layout.TAKEN))
 SCALE, GUARD, BASIS, BOUNDS = map(tl.constexpr, (layout.SCALE, layout.GUARD, layout.BASIS, layout.BOUNDS))
+SHORT_GRID = tl.constexpr(13)  # the default Gaussian's window
 REACH_IN_SCALES = tl.constexpr(protocol.REACH_IN_SCALES)
 REACH_OF_A_RATIO = tl.constexpr(min(protocol.REACH_OF_A_RATIO.values()))
 
@@ -38,9 +39,7 @@ def read_grid(table, K: tl.constexpr):
     window = tl.minimum(tl.maximum(tl.ceil(K.WINDOW[0] * scale + K.WINDOW[1]), 2.0), K.G)
     is_whole = (tl.load(table + BASIS + K.SLOT) > TAKEN) & (normalised | (tl.load(table + UNNORMALISED) > TAKEN))
     last = tl.where(is_whole, K.G - 1.0, float("nan"))
-    return Grid(
-        table + BOUNDS, tl.div_rn(1.0, scale), normalised, guard, reach, tl.where(normalised, window, 0.0), last
-    )
+    return Grid(table + BOUNDS, tl.div_rn(1.0, scale), normalised, guard, reach, window, last)
 
 
 @triton.jit
@@ -118,12 +117,24 @@ def normalised(phi, totals, grid):
 
 
 @triton.jit
+def window_totals(place, grid, PROFILE: tl.constexpr, K: tl.constexpr):
+    """The sum of phi and of its derivatives over the centres that matter to it; zeros without normalisation."""
+    if K.G <= SHORT_GRID:  # a loop of known length is unrolled
+        first, count = 0.0, K.G
+    else:
+        first = tl.minimum(tl.maximum(tl.floor(place.t - (grid.window / 2 - 1)), 0.0), K.G - grid.window)
+        count = grid.window.to(tl.int32)
+    totals = zeros_by_order(place.t, K.ORDER)
+    if grid.normalised:
+        for step in range(count):
+            totals = add_scaled(totals, 1.0, PROFILE(place, first + step, 1.0, K.CONSTANTS, K.ORDER))
+    return totals
+
+
+@triton.jit
 def coefficients_of_phi(of_psi, place, grid, PROFILE: tl.constexpr, K: tl.constexpr):
     """The transpose of `normalised`: a and a factor, with sum_n of_psi[n] psi⁽ⁿ⁾ = factor * sum_n a[n] phi⁽ⁿ⁾."""
-    first = tl.minimum(tl.maximum(tl.floor(place.t - (grid.window / 2 - 1)), 0.0), K.G - grid.window)
-    totals = zeros_by_order(place.t, K.ORDER)
-    for step in range(grid.window.to(tl.int32)):
-        totals = add_scaled(totals, 1.0, PROFILE(place, first + step, 1.0, K.CONSTANTS, K.ORDER))
+    totals = window_totals(place, grid, PROFILE, K)
     inverse = 1 / (totals[0] + grid.guard)
     a = ()
     for down in tl.static_range(K.ORDER + 1):  # from the highest order
