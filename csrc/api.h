@@ -27,7 +27,8 @@ struct Plan {
   Index order;         // the highest derivative that the call needs
   Index bounds_start;  // where the grid table holds lo and hi, as (kPieces, 2, inputs)
   double scale, guard, reach;
-  double constants[3];  // the basis's own
+  double domain_chosen;  // the bounds are divided by it; 0 stands for (0, 1)
+  double constants[3];   // the basis's own
   const Term* terms;
   ParallelFor parallel_for;
 };

@@ -17,10 +17,12 @@ struct Features {
 // An input's domain. In float, `lo_tail` holds what rounding took from lo, where that matters.
 template <class T>
 struct Domain {
-  T lo = 0, lo_tail = 0, width;
+  T lo = 0, lo_tail = 0, width = 1;
 
-  Domain(const T* pieces, Index inputs) {
-    const auto piece = [&](int index, int bound) { return pieces[(2 * index + bound) * inputs]; };
+  Domain(const T* pieces, const Plan& plan) {
+    if (plan.domain_chosen == 0) return;
+    const T unit = 1 / plan.domain_chosen;
+    const auto piece = [&](int index, int bound) { return pieces[(2 * index + bound) * plan.inputs] * unit; };
     T hi = 0, hi_tail = 0;
     for (int index = 0; index < (sizeof(T) == 4 ? 1 : kPieces); ++index) lo += piece(index, 0), hi += piece(index, 1);
     if (sizeof(T) == 4) lo_tail = piece(1, 0), hi_tail = piece(1, 1);

@@ -72,7 +72,7 @@ class Tile {
   void evaluate(Index i, Matrix<T> values) {
     Features<T> out{{values}, first_.data, totals_};
     for (Index n = 1; n <= plan.order; ++n) out.psi[n] = psi(n);
-    const Domain<T> domain(static_cast<const T*>(tensors.table) + plan.bounds_start + inputs.begin + i, plan.inputs);
+    const Domain<T> domain(static_cast<const T*>(tensors.table) + plan.bounds_start + inputs.begin + i, plan);
     pukan::evaluate(plan, domain, x_[i], rows.size(), out);
   }
 

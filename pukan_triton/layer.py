@@ -11,7 +11,7 @@ from .fitting.refining import refined
 from .functional import formula
 from .grid import Domain, Grid
 from .grid.module import GridModule
-from .grid.ranges import as_tensor, fitted_domain, listed
+from .grid.ranges import as_tensor, columns_where, fitted_domain
 from .grid.settings import checked_count
 from .ops.dispatch import DTYPES, MAX_FEATURES
 
@@ -36,7 +36,6 @@ class PUKANLayer(GridModule):
     """
 
     _lines: starts.Lines | None = None  # set by a network, which knows the next layer's domain
-    _first_weights: Tensor | None = None  # a sample
 
     def __init__(
         self,
@@ -81,12 +80,13 @@ class PUKANLayer(GridModule):
 
     def reset_parameters(self) -> None:
         """New weights, on the grid that was last given, fitted or loaded. A domain that was left open is so again."""
-        self.set_grid(self._set_grid, self._set_chosen)
+        self.set_grid(self._starting_grid, self._starts_chosen)
         fan_in = self.in_features
         starts.initialise(
-            self.weight, self.init, self._lines or starts.lone_lines(fan_in, self.out_features), self._set_grid
+            self.weight, self.init, self._lines or starts.lone_lines(fan_in, self.out_features), self._starting_grid
         )
-        self._first_weights = starts.sample_of(self.weight) if modes.has_values(self.weight) else None
+        sample = starts.sample_of(self.weight) if modes.has_values(self.weight) else None
+        self.register_buffer("first_weights", sample, persistent=False)  # so that it is cast and broadcast as they are
         if self.base_weight is not None:
             nn.init.uniform_(self.base_weight, -(fan_in**-0.5), fan_in**-0.5)  # as nn.Linear
         if self.bias is not None:
@@ -116,9 +116,9 @@ class PUKANLayer(GridModule):
             return self
         lo, hi = grid.bounds()
         slack = (hi - lo) / (grid.num_centers - 1) / 2
-        if columns := ((least < lo - slack) | (most > hi + slack)).nonzero().flatten().tolist():
+        if columns := columns_where((least < lo - slack) | (most > hi + slack)):
             raise ValueError(
-                f"columns {listed(columns)} of x leave the domain of a trained or loaded layer, and a new domain would "
+                f"columns {columns} of x leave the domain of a trained or loaded layer, and a new domain would "
                 "change its function. Call fit_domain before training and loading; or call reset_parameters() first to "
                 "start again; or use refine(num_centers, x), which widens the domain and keeps the function."
             )
@@ -130,14 +130,18 @@ class PUKANLayer(GridModule):
         """Whether a new domain would lose nothing."""
         if not self.domain_chosen:
             return True
-        first, weight = self._first_weights, self.weight
+        first, weight = self._buffers.get("first_weights"), self.weight
         return (
             first is not None and modes.has_values(weight) and torch.equal(first.to(weight), starts.sample_of(weight))
         )
 
     def features(self, x: Tensor) -> Tensor:
-        """psi at x, (*, I, G): the layer is linear in these."""
-        return ops.features(self.basis_input(x), self.weight, self.table_for_call(), self.backend)
+        """psi at x, (*, I, G): the layer is linear in these. Weights may be fitted to them, so an open domain is
+        chosen here, and kept."""
+        ops.check_input(z := self.basis_input(x), self.in_features)
+        if self._watching and self.training and modes.can_wait_for(self.grid_table) and not self.domain_chosen:
+            self.keep_domain(z)
+        return ops.features(z, self.weight, self.table_for_call(), self.backend)
 
     def kernel(self, x: Tensor, z: Tensor) -> Tensor:
         """K[n, m] = sum_i psi(x[n, i]) · psi(z[m, i]), for x (N, I) and z (M, I)."""

@@ -56,7 +56,7 @@ def has_values(tensor: Tensor) -> bool:
         return False
 
 
-def on_host(tensor: Tensor) -> bool:
+def is_on_host(tensor: Tensor) -> bool:
     """Whether its values can be read at no cost."""
     return has_values(tensor) and tensor.is_cpu
 
@@ -93,7 +93,7 @@ def is_learned(x: Tensor) -> bool:
     if current() != "eager":  # the graph is out of sight
         return not x.is_leaf
     if x.is_leaf:  # reentrant checkpointing cuts the graph, and runs the forward pass inside the backward one
-        return isinstance(x, nn.Parameter) or getattr(torch._C, "_current_graph_task_id", lambda: -1)() != -1
+        return isinstance(x, nn.Parameter) or is_in_backward()
     todo, seen = [x.grad_fn], {None, x.grad_fn}
     while todo:
         node: Any = todo.pop()
@@ -104,6 +104,10 @@ def is_learned(x: Tensor) -> bool:
     return False
 
 
+def is_in_backward() -> bool:
+    return getattr(torch._C, "_current_graph_task_id", lambda: -1)() != -1
+
+
 def is_sharded(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
@@ -111,7 +115,7 @@ def is_sharded(module: nn.Module) -> bool:
 def data_parallel_group(sharded: bool) -> Any:
     """The ranks that are known to be making this call together, under DDP or FSDP; or None."""
     if wrapper := getattr(nn.parallel.DistributedDataParallel, "_active_ddp_module", None):
-        return wrapper.process_group
+        return None if wrapper._join_config.enable else wrapper.process_group  # under `join`, some may have finished
     return torch.distributed.group.WORLD if sharded else None
 
 

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from . import modes, ops, starts
 from .fitting.refining import refined
 from .grid import Domain
+from .grid.settings import checked_count
 from .layer import PUKANLayer
+from .ops.dispatch import MAX_FEATURES
 
 
 class PUKAN(nn.Module):
@@ -18,7 +20,8 @@ class PUKAN(nn.Module):
 
     `domain` is the first layer's and `hidden_domain` the others'. `scale` is one value or one for each layer.
     The other keywords are the layer's. With no `domain`, the first training batches choose it. With no `hidden_domain`,
-    the outputs of a layer with n inputs get (-√n, √n), or with `init="paper"` the paper's (0, 1).
+    the outputs of a layer with n inputs get (-√n, √n), or with `init="paper"` the paper's (0, 1). With no `scale`
+    and the default `init`, a first layer of more than four inputs gets a wider one than the others.
     """
 
     def __init__(
@@ -34,30 +37,35 @@ class PUKAN(nn.Module):
         super().__init__()
         if not hasattr(widths, "__len__") or len(widths) < 2:
             raise ValueError(f"widths must list the input width and at least one more; got {widths!r}")
+        widths = [checked_count("each of widths", width, 1, MAX_FEATURES) for width in widths]
         depth = len(widths) - 1
         scales: Any = list(cast(Any, scale)) if getattr(scale, "ndim", isinstance(scale, Sequence)) else [scale] * depth
         if len(scales) != depth:
             raise ValueError(f"scale must be one value, or one for each of the {depth} layers; got {scale!r}")
         init, self.layers = layer_keywords.get("init", "lines"), nn.ModuleList()
+        if init == "lines" and scales[0] is None:
+            scales[0] = starts.first_scale(widths[0], layer_keywords.get("basis", "gaussian"))
         for k in range(depth):
             own_domain = hidden_domain if k else domain
             if k and hidden_domain is None and init != "paper":
                 own_domain = (-starts.hidden_reach(widths[k - 1]), starts.hidden_reach(widths[k - 1]))
             keywords = copy.deepcopy(layer_keywords)  # an activation with parameters is not shared
+            if init == "lines":  # they are drawn below, once all the domains are known
+                keywords["init"] = "paper"
             self.layers.append(
                 PUKANLayer(widths[k], widths[k + 1], num_centers, domain=own_domain, scale=scales[k], **keywords)
             )
-        grids = [layer._set_grid for layer in self._layers]
+        grids = [layer._starting_grid for layer in self._layers]
         self._layers[0].set_grid(grids[0], domain_chosen=domain is not None)
         if init == "lines":
-            for layer, lines in zip(self._layers, starts.network_lines(grids, list(widths)), strict=True):
-                layer._lines = lines
+            for layer, lines in zip(self._layers, starts.network_lines(grids, widths), strict=True):
+                layer.init, layer._lines = init, lines
                 layer.reset_parameters()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         never_trained = state.pop("_unchecked_grid", None)  # format 1
         super().__setstate__(state)
-        if never_trained is not None and never_trained is self._layers[0]._set_grid:
+        if never_trained is not None and never_trained is self._layers[0]._starting_grid:
             self._layers[0].set_grid(never_trained, domain_chosen=False)
 
     def reset_parameters(self) -> None:

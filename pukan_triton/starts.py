@@ -13,10 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from . import back_ends, functional, ops
+from .bases import BASES
 from .grid import Grid
-from .grid.choosing import least_room
+from .grid.evidence import least_room
 
 INITS = ("lines", "paper", "fan_in")
+WIDEST_FIRST_SCALE = 3.0  # times the basis's lowest
 
 
 class Lines(NamedTuple):
@@ -29,6 +31,13 @@ class Lines(NamedTuple):
 def hidden_reach(inputs: int) -> float:
     """Half the width of the default domain for the outputs of a layer with so many inputs."""
     return math.sqrt(inputs)
+
+
+def first_scale(inputs: int, basis: str) -> float | None:
+    """The scale of a network's first layer. With many inputs, narrow bumps would memorise the rows."""
+    if inputs <= 4 or not isinstance(basis, str) or basis not in BASES or not BASES[basis].has_scale:
+        return None
+    return BASES[basis].lowest_scale * min(inputs / 3, WIDEST_FIRST_SCALE)
 
 
 def lone_lines(inputs: int, outputs: int) -> Lines:
@@ -44,7 +53,7 @@ def network_lines(grids: list[Grid], widths: list[int]) -> list[Lines]:
         share = 1.0 if index else 0.5 / hidden_reach(widths[0])
         lines.append(Lines(share * (hi - lo) / 2, (lo + hi) / 2))
     # A regression is most accurate from an almost flat start, while a classifier needs its classes to differ.
-    slope = min(0.3, 0.003 + 0.1 * math.sqrt(widths[-1] - 1))
+    slope = min(0.5, 0.003 + 0.06 * (widths[-1] - 1))
     return [*lines, Lines(slope * hidden_reach(widths[-3]) if lines else slope)]
 
 

@@ -72,10 +72,15 @@ def main():
         "FSDP": (on_meta, on_meta),
     }
     for name, (network, wrapped) in chosen.items():
-        trained(wrapped, x, steps=40)  # past the end of the watch
+        trained(wrapped, x, steps=45)  # past the end of the watch
         lo, hi = network.layers[0].grid.bounds()
         assert lo.max() < 5.4 and hi.min() > 10.6, name
         check_equal(name, network)
+
+    with (uneven := DDP(PUKAN([2, 3, 1]))).join():
+        for _ in range(3 + rank):
+            uneven(torch.rand(8, 2)).sum().backward()
+    check_equal("fitted after wrapping", DDP(PUKAN([2, 3, 1], domain=(0, 1))).module.fit_domain(x))
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

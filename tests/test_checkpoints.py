@@ -92,7 +92,7 @@ def format_1(change):
         (lambda state: state.pop("grid_table"), "missing"),
         (lambda state: state.pop("weight"), "no weight"),
         (lambda state: state.update(weight_orig=state.pop("weight")), "weight_orig"),
-        (lambda state: state.update(grid_table=state["grid_table"].long()), "not that of a layer"),
+        (lambda state: state.update(grid_table=state["grid_table"].long()), "cast to torch.int64"),
         (lambda state: state.update(grid_table=state["grid_table"][:10]), "not that of a layer"),
         (lambda state: state["grid_table"].mul_(2), "damaged"),
         (with_entry(table.FORMAT, 9), "format 9"),
@@ -107,7 +107,7 @@ def format_1(change):
     ],
 )
 def test_a_bad_checkpoint_changes_nothing(spoil, words):
-    layer, x, state = PUKANLayer(2, 3, 6), torch.rand(9, 2), PUKANLayer(2, 3, 6, scale=2).state_dict()
+    layer, x, state = PUKANLayer(2, 3, 6), torch.rand(9, 2), PUKANLayer(2, 3, 6, domain=(0, 2)).state_dict()
     before = layer(x)
     spoil(state)
     with pytest.raises(RuntimeError, match=words):

@@ -40,7 +40,7 @@ def test_two_processes_train_as_one(method):
 def test_ranks_end_with_one_function_however_they_began():
     arguments = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "tests.ranks")
     printed = run_python("-m", "torch.distributed.run", *arguments)
-    assert printed.count("FSDP") == 3 and "this rank's data alone" in printed
+    assert printed.count("FSDP") == 2 and "this rank's data alone" in printed
 
 
 def test_the_gpu_check_runs_its_tests(tmp_path):

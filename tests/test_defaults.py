@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from torch.func import functional_call, grad, vmap
+from torch import nn
+from torch.func import functional_call, grad, stack_module_state, vmap
 from torch.utils.checkpoint import checkpoint
 
 from bench import defaults
@@ -90,6 +91,7 @@ WAYS_TO_TRAIN = {
     "derivatives": lambda model, x: derivatives(model, x).laplacian.sum().backward(),
     "points that need a gradient": lambda model, x: model(torch.cat(x.requires_grad_().split(1, 1), 1)),
     "checkpointing": lambda model, x: checkpoint(model, x, use_reentrant=False).sum().backward(),
+    "checkpointing of points": lambda m, x: checkpoint(m, x.requires_grad_(), use_reentrant=False).sum().backward(),
     "torch.func": per_sample_gradients,
     "autocast": lambda model, x: torch.autocast("cpu")(model)(x),
     "a tensor subclass": lambda model, x: model(x.as_subclass(type("Tagged", (torch.Tensor,), {}))),
@@ -116,7 +118,7 @@ def test_prediction_chooses_nothing():
     layer, x = PUKANLayer(2, 1), 5 + torch.rand(50, 2)
     with torch.no_grad():
         layer(x)
-    layer.eval()(x), layer.train().features(x), torch.export.export(layer, (x,))
+    layer.eval()(x), layer.features(x), layer.train().edges(x), torch.export.export(layer, (x,))
     assert not layer.domain_chosen
 
 
@@ -165,7 +167,7 @@ def test_an_open_domain_travels_too():
 
 @both_builds
 def test_a_settled_domain_is_not_looked_at_again(build, monkeypatch):
-    x = torch.randn(choosing.WATCHED_CALLS + 5, 64, 10)
+    x = torch.randn(choosing.QUIET_CALLS + 5, 64, 10)
     model = train(build([10, 3, 1]), [(rows, rows[:, :1]) for rows in x])
     monkeypatch.delattr(choosing, "observe")
     with torch.profiler.profile() as profile:
@@ -194,6 +196,58 @@ def test_sorted_data_train_or_name_the_cure(build, batch):
     assert r_squared(train(build([1, 8, 1]), [*epoch(500), *[(x, x.sin())] * 200]), x, x.sin()) > 0.99
     with pytest.raises(ValueError, match=r"columns \[0\].*fit_domain.*domain="):
         train(build([1, 8, 1]), epoch(20000))
+
+
+def test_a_sorted_mesh_is_watched_to_its_end():
+    def epoch(hi):
+        mesh = torch.cartesian_prod(torch.linspace(0, hi, 200), torch.linspace(0, 0.03, 200))
+        return [(rows, rows[:, :1]) for rows in mesh.split(64)]
+
+    assert train(PUKANLayer(2, 1), epoch(1)).domain == (0, 1)
+    with pytest.raises(ValueError, match="fit_domain"):
+        train(PUKANLayer(2, 1), epoch(3))
+
+
+@pytest.mark.parametrize("batch", [4, 32, 300])
+def test_sentinels_and_a_shape_check_leave_no_trace(batch):
+    layer, x = PUKANLayer(2, 1), 1990 + 30 * torch.rand(140, batch, 2)
+    layer(torch.randn(1, 2))
+    train(layer, [(rows.masked_fill(torch.rand_like(rows) < 0.02, -999), rows[:, :1]) for rows in x])
+    torch.testing.assert_close(layer.domain, ((1990.0, 2020.0),) * 2, rtol=0, atol=1.5)
+
+
+def test_each_column_beside_an_embedding_gets_its_own_room():
+    layer = PUKANLayer(3, 1)
+    layer(torch.cat([nn.Embedding(5, 1)(torch.randint(5, (200,))), torch.randn(200, 2) * torch.tensor([1, 1e4])], 1))
+    assert 4 < layer.domain[1][1] < 6 and 4e4 < layer.domain[2][1] < 6e4
+
+
+def test_a_prediction_in_training_mode_leaves_a_fitted_function_alone():
+    x = 2 * torch.rand(16, 1) - 1
+    by_descent, by_solving = train(PUKAN([1, 3, 1]), [(x, x.sin())] * 6), PUKANLayer(1, 1, 5)
+    by_solving.weight.data = torch.linalg.lstsq(by_solving.features(x)[:, 0], x.sin()).solution.view(1, 1, 5)
+    for model in (by_descent, by_solving):
+        before = model(x)
+        model(torch.linspace(-3, 3, 100).unsqueeze(1))
+        assert torch.equal(model(x), before)
+    assert r_squared(by_solving, x, x.sin()) > 0.999
+
+
+def test_a_network_that_was_refined_before_training_does_not_saturate_silently():
+    with pytest.raises(ValueError, match="fit_domain"):
+        PUKAN([1, 3, 1], 8).refine(12)(5 + torch.rand(50, 1))
+
+
+def test_each_member_of_an_ensemble_chooses_its_domain():
+    members, x = [PUKANLayer(1, 1) for _ in range(2)], torch.rand(2, 50, 1) + torch.tensor([5, 50]).view(2, 1, 1)
+    y = vmap(lambda rows, *state: functional_call(members[0], state, rows))(x, *stack_module_state(members))
+    torch.testing.assert_close(y, torch.stack([member(rows) for member, rows in zip(members, x, strict=True)]))
+
+
+def test_a_call_with_another_models_tensors_does_not_end_the_watch():
+    layer, x = after_one_batch(), 5 + torch.rand(50, 2)
+    functional_call(layer, PUKANLayer(2, 1, domain=(0, 2)).state_dict(), x), layer(x)
+    assert layer.grid.bounds()[1].min() > 5.5
 
 
 def test_the_papers_network_is_as_it_was():

@@ -131,6 +131,14 @@ def test_a_long_moving_average_keeps_the_kind_of_layer_and_reaches_its_grid(basi
     assert loaded.layers[0].basis == basis and relative_error(loaded(x), source(x)) < 1e-3
 
 
+def test_a_moving_average_that_began_with_an_open_domain_has_the_chosen_one_at_once(backend, device):
+    source, x = PUKANLayer(1, 1, backend=backend, device=device), 1990 + 30 * torch.rand(20, 1, device=device)
+    average = copy.deepcopy(source).eval()
+    y = source(x)
+    average.grid_table.lerp_(source.grid_table, 0.002)
+    assert relative_error(average(x), y) < 1e-4 and average.domain == pytest.approx(source.domain)
+
+
 @pytest.mark.parametrize(
     "kinds", [({"basis": "matern12"}, {"basis": "matern52"}), ({}, {"basis": "matern32"}), ({}, {"normalize": False})]
 )
@@ -151,7 +159,12 @@ def test_every_cast_to_a_half_type_leaves_the_grid_exact(dtype):
     buffers_cast = copy.deepcopy(cast)
     for buffer in buffers_cast.buffers():  # as FSDP's `buffer_dtype` does
         buffer.data = buffer.to(dtype)
-    for model in (cast, buffers_cast, loading(lambda value: value.to(dtype))(source, network().to(dtype))):
+    for model in (
+        cast,
+        buffers_cast,
+        loading(lambda value: value.to(dtype))(source, network().to(dtype)),
+        loading(lambda value: value.to(dtype).float())(source, network().to(dtype)),
+    ):
         assert model.layers[0].grid == source.layers[0].grid and torch.equal(model(x), cast(x))
         assert copy.deepcopy(model).double().layers[0].grid == source.layers[0].grid
 

@@ -52,6 +52,8 @@ def _offset_and_width(x: Tensor, grid: GridTable) -> tuple[Tensor, Tensor]:
     """x - lo, and hi - lo. The width is NaN if the table is not of this basis alone."""
     values, inputs = grid.values.detach(), x.shape[-1]
     pieces = values[table.BOUNDS : table.BOUNDS + table.PIECES * 2 * inputs].view(table.PIECES, 2, inputs)
+    is_open = values[table.DOMAIN_CHOSEN] == 0
+    pieces = pieces / (values[table.DOMAIN_CHOSEN] + is_open)
     if values.dtype == torch.float64:
         lo, hi = pieces.sum(0)
         offset, width = x - lo, hi - lo
@@ -59,7 +61,9 @@ def _offset_and_width(x: Tensor, grid: GridTable) -> tuple[Tensor, Tensor]:
         (lo, hi), (lo_tail, hi_tail) = pieces[0], pieces[1]
         offset, width = x - lo - lo_tail, (hi - lo) + (hi_tail - lo_tail)
     form = values[table.UNNORMALISED : table.SCALE].amax(0)
-    return offset, width.where(torch.minimum(form, values[table.BASIS + grid.basis.slot]) > table.TAKEN, math.nan)
+    return offset, (width + is_open).where(
+        torch.minimum(form, values[table.BASIS + grid.basis.slot]) > table.TAKEN, math.nan
+    )
 
 
 def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, terms: Terms) -> Tensor:

@@ -38,6 +38,8 @@ def refined(layers: Sequence[Layer], num_centers: int, x: Tensor | None, toleran
         raise ValueError("cannot refine weights that hold NaN or infinity")
     with without_autocast(layers[0].weight):
         copies, error = _best_copies(layers, num_centers, _probes(layers[0], x), min(_AIM, tolerance))
+    if not layers[0].domain_chosen:
+        copies[0].keep_domain()
     if not error <= tolerance:
         dtype = layers[0].weight.dtype
         cure = (

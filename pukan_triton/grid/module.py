@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .. import modes
 from ..bases import BASES
-from . import choosing, format1, table
+from . import choosing, evidence, format1, table
 from .settings import Grid, Pairs
 from .table import GridTable, feature_dtype
 
@@ -47,6 +47,15 @@ class GridModule(nn.Module):
         self.weight.data = weight.new_empty(0, dtype=torch.complex64)
         self.weight.data = weight
 
+    def keep_domain(self, x: Tensor | None = None) -> None:
+        """Stop choosing the domain, after a last look at x. Training data that then leave it get an error."""
+        if self._can_observe(x):
+            self._observed(x.detach(), self.grid_table)
+        else:
+            self.grid_table.copy_(table.encode(self.grid, self.in_features, self.grid_table.dtype))
+        choosing.stop_revising(self.grid_table, self.grid_evidence, self.num_centers)
+        self._watching, self._last_call = True, None
+
     def table_for_call(self, x: Tensor | None = None) -> GridTable:
         """The buffer as back ends take it. In training, the basis's input x has a say in a domain that was left open.
 
@@ -58,13 +67,12 @@ class GridModule(nn.Module):
         return self._examined_table(values, x)
 
     def _examined_table(self, values: Tensor, x: Tensor | None) -> GridTable:
-        if values.shape != (table.length(self.in_features),):
-            raise ValueError(f"the grid table is not that of a layer with {self.in_features} inputs")
+        table.check_shape(values, self.in_features)
         if modes.can_wait_for(values) and not self._verified:
             table.check_resolution(self.grid, values.dtype)
             self._verified = True
         usable = table.usable(values, feature_dtype(values.dtype))
-        if modes.on_host(usable):
+        if modes.is_on_host(usable):
             header = table.header(usable)
             self._basis, self._watching = header.basis.name, self._watching or not header.domain_chosen
         # Before torch 2.13, DDP's rewrite of a buffer spoils a compiled graph that saved it, unless that is a copy.
@@ -85,8 +93,7 @@ class GridModule(nn.Module):
 
     def _observed(self, x: Tensor, values: Tensor) -> Tensor:
         """A copy of the table after it has seen x, which a later change of domain cannot reach."""
-        room = choosing.least_room(self.in_features) if modes.is_learned(x) else 0.0
-        state = (values.detach(), self.grid_evidence, self.num_centers, room, modes.is_sharded(self))
+        state = (values.detach(), self.grid_evidence, self.num_centers, modes.is_learned(x), modes.is_sharded(self))
         if not modes.can_wait_for(x):
             return choosing.observed(x.detach(), *state)
         self._watching = choosing.observe(x, *state)
@@ -96,7 +103,7 @@ class GridModule(nn.Module):
     def grid(self) -> Grid:
         """The buffer's settings. Reading them waits for the device."""
         if not modes.has_values(self.grid_table):
-            return self._set_grid
+            return self._starting_grid
         grid = table.decode(self.grid_table, self.in_features, self.num_centers)
         self._basis, self._last_call = grid.basis, None
         return grid
@@ -104,11 +111,11 @@ class GridModule(nn.Module):
     @property
     def domain_chosen(self) -> bool:
         """False while a layer that was given no domain has seen no training batch."""
-        return bool(self.grid_table[table.DOMAIN_CHOSEN]) if modes.has_values(self.grid_table) else self._set_chosen
+        return bool(self.grid_table[table.DOMAIN_CHOSEN]) if modes.has_values(self.grid_table) else self._starts_chosen
 
     @property
     def num_centers(self) -> int:
-        return self._set_grid.num_centers
+        return self._starting_grid.num_centers
 
     @property
     def basis(self) -> str:
@@ -144,21 +151,21 @@ class GridModule(nn.Module):
     @torch.inference_mode(False)
     def _remember(self, grid: Grid, domain_chosen: bool, values: Tensor) -> None:
         """What was last given, fitted or loaded, for when the buffer holds nothing. No call computes with it."""
-        self._set_grid, self._set_chosen, self._basis, self._verified = grid, domain_chosen, grid.basis, False
+        self._starting_grid, self._starts_chosen, self._basis, self._verified = grid, domain_chosen, grid.basis, False
         self._last_call = None
-        self._watching, blank = not domain_chosen, values.new_zeros(len(choosing.Evidence._fields), self.in_features)
+        self._watching, blank = not domain_chosen, values.new_zeros(evidence.ROWS, self.in_features)
         self.register_buffer("grid_evidence", blank, persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Moves and casts. The table follows the device and float64, and is never rounded to a half type."""
         before = self.grid_table = table.usable(self.grid_table, feature_dtype(self.grid_table.dtype))
-        evidence = self.grid_evidence
+        seen = self.grid_evidence
         super()._apply(fn, recurse)
         if self.grid_table.itemsize < 4:
             self.grid_table = before.to(self.grid_table.device, torch.float32)
-            self.grid_evidence = evidence.to(self.grid_table)
+            self.grid_evidence = seen.to(self.grid_table)
         if before.is_meta:  # `to_empty`
-            self.set_grid(self._set_grid, self._set_chosen)
+            self.set_grid(self._starting_grid, self._starts_chosen)
         self._verified, self._last_call = False, None
         return self
 
@@ -197,6 +204,7 @@ class GridModule(nn.Module):
         if shapes != own_shapes:
             raise ValueError(f"it comes with {shapes or 'no weight'}, and the layer needs {own_shapes}")
         if modes.has_values(saved):
+            saved = table.unrounded(saved, self.in_features)
             grid = table.decode(saved, self.in_features, self.num_centers)
             chosen = bool(saved[table.DOMAIN_CHOSEN] > 0)
             like = next(iter(weights.values())) if assign else self.grid_table

@@ -27,34 +27,45 @@ def fitted_domain(x: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
     least, most = robust_range(rows)
     spoilt = ~rows.isfinite().all(0).cpu()
     extremes = torch.stack([-least, most]).masked_fill(spoilt, torch.inf)
-    if dist.is_available() and dist.is_initialized():
-        extremes = maximum_over_ranks(extremes, device, dist.group.WORLD)
-    if columns := (extremes == torch.inf).any(0).nonzero().flatten().tolist():
-        raise ValueError(f"fit_domain found NaN or infinite values in columns {listed(columns)}")
+    group = dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+    extremes = gathered(extremes, device, group).amax(0)
+    if columns := columns_where((extremes == torch.inf).any(0)):
+        raise ValueError(f"fit_domain found NaN or infinite values in columns {columns}")
     if (extremes == -torch.inf).any():
         raise ValueError("fit_domain needs at least one row")
     return widened_where_constant(-extremes[0], extremes[1])
 
 
 def robust_range(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Each column's least and greatest value, in float64 on the CPU, short of any few that lie beyond a wide gap.
-
-    A gap is wide if it exceeds the extent of the data before it. A heavy tail has large gaps by nature, so the bar
-    rises with that extent's ratio to the bulk's.
-    """
+    """Each column's least and greatest value, in float64 on the CPU, short of any few that lie beyond a wide gap."""
     if not len(rows):
         nothing = torch.full(rows.shape[1:], torch.inf, dtype=torch.float64, device="cpu")
         return nothing, -nothing
-    count = 1 + int(_MOST_OUTLIERS * len(rows))
-    # Each runs from the edge of the bulk outward, and the low end is mirrored.
-    low, high = (rows.topk(count, 0, largest).values.cpu().double().flip(0) for largest in (False, True))
+    return range_of_tails(*tails(rows, tail_length(len(rows))))
 
-    def last_kept(tail: Tensor, other_edge: Tensor) -> Tensor:
-        extent = tail - other_edge
-        wide = (tail.diff(dim=0) > extent[:-1] * (extent[:-1] / extent[0])) & (extent[0] > 0)
-        return tail.gather(0, (wide.cumsum(0) == 0).sum(0, keepdim=True))[0]
 
-    return -last_kept(-low, -high[0]), last_kept(high, low[0])
+def tail_length(rows: int) -> int:
+    """The possible outliers at one end, and the first value of the bulk."""
+    return 1 + int(_MOST_OUTLIERS * rows)
+
+
+def tails(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each column's least and greatest values, from the extreme inward."""
+    low, high = (rows.topk(count, 0, largest).values.cpu().double() for largest in (False, True))
+    return low, high
+
+
+def range_of_tails(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """A gap is wide if it exceeds the extent of the data before it. A heavy tail has large gaps by nature, so the bar
+    rises with that extent's ratio to the bulk's; and with the scarcity of values, which makes that ratio unsure."""
+
+    def last_kept(outward: Tensor, other_edge: Tensor) -> Tensor:
+        extent = outward - other_edge
+        bar = extent[:-1] * (extent[:-1] / extent[0]) * max(1, 16 / len(outward))
+        is_wide = (outward.diff(dim=0) > bar) & (extent[0] > 0)
+        return outward.gather(0, (is_wide.cumsum(0) == 0).sum(0, keepdim=True))[0]
+
+    return -last_kept(-low.flip(0), -high[-1]), last_kept(high.flip(0), low[-1])
 
 
 def widened_where_constant(least: Tensor, most: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,12 +74,17 @@ def widened_where_constant(least: Tensor, most: Tensor) -> tuple[Tensor, Tensor]
     return least - margin, most + margin
 
 
-def maximum_over_ranks(values: Tensor, device: torch.device, group: Any) -> Tensor:
-    """Of float64 values on the CPU. They travel by the model's device, unless that has no float64."""
-    values = values.clone() if device.type in ("mps", "meta") else values.to(device, copy=True)
-    dist.all_reduce(values, dist.ReduceOp.MAX, group)
-    return values.cpu()
+def gathered(values: Tensor, device: torch.device, group: Any) -> Tensor:
+    """Every rank's float64 values, stacked on the CPU. They travel by the model's device, unless it has no float64."""
+    if group is None:
+        return values.unsqueeze(0)
+    values = values if device.type in ("mps", "meta") else values.to(device)
+    everyone = [torch.empty_like(values) for _ in range(group.size())]
+    dist.all_gather(everyone, values, group)
+    return torch.stack(everyone).cpu()
 
 
-def listed(columns: list[int]) -> str:
-    return str(columns) if len(columns) <= 20 else f"{columns[:20]} and {len(columns) - 20} more"
+def columns_where(is_affected: Tensor) -> str:
+    """For a message; empty if there are none."""
+    columns = is_affected.nonzero().flatten().tolist()
+    return f"{columns[:20]} and {len(columns) - 20} more" if len(columns) > 20 else str(columns or "")

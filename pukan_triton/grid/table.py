@@ -24,7 +24,9 @@ FORMAT, DOMAIN_CHOSEN, UNNORMALISED, NORMALISED = range(4)
 SCALE = 4
 GUARD = SCALE + PIECES
 BASIS = GUARD + PIECES
-BOUNDS = BASIS + SLOTS  # (PIECES, 2, inputs): lo and hi
+# lo and hi, as (PIECES, 2, inputs), are divided by DOMAIN_CHOSEN. An open domain is all zeros and reads as (0, 1),
+# so that an average of tables has the average of the domains that were chosen.
+BOUNDS = BASIS + SLOTS
 TAKEN = 0.98  # a choice above this is taken; below, the table is a mix of two kinds of layer
 COPIES = 5  # the entries, and then each of their four bytes as a number, which survives a cast to a half type
 _HEADER_BYTES = {dtype: ctypes.c_char * (BOUNDS * dtype.itemsize) for dtype in (torch.float32, torch.float64)}
@@ -45,7 +47,7 @@ class Header(NamedTuple):
     scale: float
     normalize: bool
     guard: float
-    domain_chosen: bool
+    domain_chosen: float  # 0 or 1, unless tables were averaged
 
 
 class Examined(NamedTuple):
@@ -95,7 +97,7 @@ def entries_of(grid: Grid, inputs: int, dtype: torch.dtype, domain_chosen: bool 
     entries[[NORMALISED if grid.normalize else UNNORMALISED, BASIS + BASES[grid.basis].slot]] = 1
     entries[SCALE:BASIS] = _pieces(np.array([grid.scale, grid.guard]), 0).T.ravel()
     # Float32 code ignores a bound's rounding error where that is harmless, so that x = hi lands on the last centre.
-    entries[BOUNDS:] = _pieces(bounds, 2**-20 * widths).ravel()
+    entries[BOUNDS:] = _pieces(bounds, 2**-20 * widths).ravel() * domain_chosen
     return entries
 
 
@@ -111,12 +113,12 @@ def _pieces(values: np.ndarray, negligible: np.ndarray | float) -> np.ndarray:
 
 def decode(table: Tensor, inputs: int, num_centers: int) -> Grid:
     """Raises `ValueError` for what is not a table of that many inputs. It waits for the device."""
-    if not isinstance(table, Tensor) or not table.is_floating_point() or table.shape != (length(inputs),):
-        raise ValueError(f"the grid table is not that of a layer with {inputs} inputs")
+    check_shape(table, inputs)
     entries = usable(table.cpu(), torch.float64).tolist()
-    basis, scale, normalize, guard, _ = _parse(entries)
+    basis, scale, normalize, guard, chosen = _parse(entries)
     bounds = np.array(entries[BOUNDS : len(entries) // COPIES]).reshape(PIECES, 2, inputs).sum(0)
-    return Grid(num_centers, basis.name, scale, checked_pairs(bounds.T.tolist(), inputs), normalize, guard)
+    domain = (bounds / chosen).T.tolist() if chosen else None
+    return Grid(num_centers, basis.name, scale, checked_pairs(domain, inputs), normalize, guard)
 
 
 def header(table: Tensor) -> Header:
@@ -139,7 +141,7 @@ def _parse(entries: list[float]) -> Header:
     basis = BY_SLOT.get(slots.index(max(slots)))
     if abs(entries[FORMAT] - VERSION) > 0.25 or basis is None:
         raise ValueError(f"the grid table (format {entries[FORMAT]:.0f}) is from a later release: upgrade pukan_triton")
-    return Header(basis, scale, entries[NORMALISED] > TAKEN, guard, entries[DOMAIN_CHOSEN] > 0)
+    return Header(basis, scale, entries[NORMALISED] > TAKEN, guard, entries[DOMAIN_CHOSEN])
 
 
 def usable(table: Tensor, dtype: torch.dtype) -> Tensor:
@@ -147,16 +149,34 @@ def usable(table: Tensor, dtype: torch.dtype) -> Tensor:
     if table.dtype == dtype and table.is_contiguous():
         return table
     if table.dtype.itemsize < 4:
-        entries, digits = table.view(COPIES, -1)[0], table.view(COPIES, -1)[1:]
-        exact = digits.T.round().to(torch.uint8).contiguous().view(torch.float32).flatten()
+        entries, exact = table.view(COPIES, -1)[0], _from_bytes(table)
         # The bytes of an average of two different grids mean nothing.
-        table = torch.cat([exact.where(exact.to(table.dtype) == entries, entries), digits.flatten()])
+        table = torch.cat([exact.where(exact.to(table.dtype) == entries, entries), table[len(entries) :]])
     return table.to(dtype).contiguous()
+
+
+def unrounded(table: Tensor, inputs: int) -> Tensor:
+    """A checkpoint's table. If it has been through a half type and back, it returns to that type, for `usable`."""
+    check_shape(table, inputs)
+    entries, exact = table.view(COPIES, -1)[0], _from_bytes(table)
+    halves = (half for half in (torch.bfloat16, torch.float16) if torch.equal(exact.to(half).to(table.dtype), entries))
+    return table.to(next(halves, table.dtype))
+
+
+def _from_bytes(table: Tensor) -> Tensor:
+    return table.view(COPIES, -1)[1:].T.round().to(torch.uint8).contiguous().view(torch.float32).flatten()
+
+
+def check_shape(table: Tensor, inputs: int) -> None:
+    if not isinstance(table, Tensor) or table.shape != (length(inputs),):
+        raise ValueError(f"the grid table is not that of a layer with {inputs} inputs")
+    if not table.is_floating_point() or table.dtype.itemsize < 2:
+        raise ValueError(f"the grid table was cast to {table.dtype}, which cannot hold it")
 
 
 def resolved(table: Tensor, last_known: Basis, num_centers: int) -> GridTable:
     """A usable table, with the basis that it marks wherever that can be read without waiting for a device."""
-    return GridTable(table, header(table).basis if modes.on_host(table) else last_known, num_centers)
+    return GridTable(table, header(table).basis if modes.is_on_host(table) else last_known, num_centers)
 
 
 def check_resolution(grid: Grid, dtype: torch.dtype) -> None:

@@ -8,8 +8,9 @@ from torch import Tensor
 from ..bases import BASES
 from ..fitting.least_squares import on_host
 from ..grid import Grid
-from ..grid.ranges import listed, robust_range
+from ..grid.ranges import columns_where, robust_range
 from ..layer import PUKANLayer
+from ..starts import WIDEST_FIRST_SCALE
 from .scales import scale_interval
 
 _SAMPLE = 10_000  # rows that quantiles are taken from
@@ -45,20 +46,22 @@ def _of_data(layer: PUKANLayer, x: Tensor, sample: Tensor, flat: Tensor) -> str 
     refit = (
         "call fit_domain(x)" if layer.is_untrained else "call reset_parameters() and fit_domain(x), then train again"
     )
-    if columns := _where(flat > 0.1):
+    if not layer.domain_chosen:
+        refit += ". It has no domain yet: a call in training mode, with gradients, would choose one too"
+    if columns := columns_where(flat > 0.1):
         return (
             f"up to {flat.max():.0%} of the rows miss the domain in columns {columns}, where edges are flat: {refit}."
         )
     is_narrow = (most > least) & (most - least < 0.15 * (hi - lo))
     has_outlier = (on_host(x.amin(0)) < least) | (on_host(x.amax(0)) > most)
-    if columns := _where(is_narrow & has_outlier):
+    if columns := columns_where(is_narrow & has_outlier):
         return f"outliers have stretched the domain in columns {columns}: {refit}. fit_domain leaves them out."
     # A column of a few values, such as a rare flag, needs no more centres than it has.
     is_varied = sample.sort(0).values.diff(dim=0).count_nonzero(0) > min(len(sample) / 2, 50)
-    if columns := _where(is_narrow & is_varied):
+    if columns := columns_where(is_narrow & is_varied):
         return f"columns {columns} fill under 15% of the domain, so most centres are unused: {refit}."
     low, high = sample.quantile(sample.new_tensor([0.05, 0.95]), 0)
-    if columns := _where(is_varied & (high - low < 0.05 * (hi - lo))):
+    if columns := columns_where(is_varied & (high - low < 0.05 * (hi - lo))):
         return f"columns {columns} are so skewed that most rows share a centre: take their logarithms or ranks."
     return None
 
@@ -96,12 +99,8 @@ def of_scale(grid: Grid, order: int) -> str | None:
     if wanted > suited_order(grid):
         purpose = f"derivatives of order {order}" if order else "neighbouring centres to overlap"
         return f"the scale {grid.scale:.3g} is too narrow for {purpose}: use scale={wanted * basis.lowest_scale:.3g}."
-    if grid.scale > 1.1 * max(high := scale_interval(20, basis=grid.basis)[1], order * basis.lowest_scale):
+    high = scale_interval(20, basis=grid.basis)[1]
+    if grid.scale > 1.1 * max(high, max(order, WIDEST_FIRST_SCALE) * basis.lowest_scale):
         cure = f"use scale={high:.2g}, unless the loss has high derivatives; then pass their `order`"
         return f"ill-conditioned: the scale {grid.scale:.3g} is so wide that centres are hard to tell apart: {cure}."
     return None
-
-
-def _where(is_affected: Tensor) -> str:
-    columns = is_affected.nonzero().flatten().tolist()
-    return listed(columns) if columns else ""

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -42,15 +43,18 @@ class Diagnosis(list[LayerDiagnosis]):
     __repr__ = __str__
 
 
-def diagnose(model: nn.Module, x: Tensor, y: Any = None, *, order: int = 0) -> Diagnosis:
+def diagnose(model: nn.Module, x: Any, y: Any = None, *, order: int = 0) -> Diagnosis:
     """Run the model on x, leaving it unchanged, and report on what each `PUKANLayer` in it receives.
 
     Args:
         y: the targets of a regression, to check their size. Without them it is guessed from the model's output.
         order: the highest derivative in x that the loss uses.
     """
+    y = y if y is None or isinstance(y, Tensor) else torch.from_numpy(np.array(y))
     names = {module: name for name, module in model.named_modules() if isinstance(module, PUKANLayer)}
     hidden = {layer for module in model.modules() if isinstance(module, PUKAN) for layer in module.layers[1:]}
+    if names and not isinstance(x, Tensor):
+        x = as_tensor(x).to(next(iter(names)).weight)
     seen: dict[PUKANLayer, list[Tensor]] = {}
 
     def record(layer: Any, args: Any, keywords: Any, output: Any) -> None:
@@ -64,7 +68,7 @@ def diagnose(model: nn.Module, x: Tensor, y: Any = None, *, order: int = 0) -> D
     if not seen or not x.numel():
         raise ValueError("diagnose needs a model that runs a PUKANLayer, and at least one row of x")
 
-    report, of_targets, upstream = Diagnosis(), causes.of_targets(output, None if y is None else as_tensor(y)), None
+    report, of_targets, upstream = Diagnosis(), causes.of_targets(output, y), None
     for index, (layer, calls) in enumerate(seen.items()):
         inputs, grid = calls[0] if len(calls) == 1 else torch.cat(calls), layer.grid
         is_finite = bool(inputs.isfinite().all())

@@ -50,6 +50,7 @@ def plan(
         scale=header.scale,
         guard=header.guard,
         reach=REACH_OF_A_RATIO[dtype] if is_ratio else REACH_IN_SCALES * header.scale,
+        domain_chosen=header.domain_chosen,
         constants=basis.constants,
         terms=(ctypes.c_int64 * (2 * len(terms)))(*[value for term in terms for value in term]),
         parallel_for=library.PARALLEL_FOR,

@@ -14,6 +14,7 @@ from .profiles import Place
 
 UNNORMALISED, NORMALISED, TAKEN = map(tl.constexpr, (layout.UNNORMALISED, layout.NORMALISED, layout.TAKEN))
 SCALE, GUARD, BASIS, BOUNDS = map(tl.constexpr, (layout.SCALE, layout.GUARD, layout.BASIS, layout.BOUNDS))
+DOMAIN_CHOSEN = tl.constexpr(layout.DOMAIN_CHOSEN)
 SHORT_GRID = tl.constexpr(13)  # the default Gaussian's window
 REACH_IN_SCALES = tl.constexpr(protocol.REACH_IN_SCALES)
 REACH_OF_A_RATIO = tl.constexpr(min(protocol.REACH_OF_A_RATIO.values()))
@@ -23,6 +24,7 @@ class Grid(NamedTuple):
     """A grid table's header. Without normalisation, the total is left out and the guard is 1."""
 
     bounds: tl.tensor  # a pointer
+    chosen: tl.tensor
     inverse_scale: tl.tensor
     normalised: tl.tensor
     guard: tl.tensor
@@ -39,18 +41,19 @@ def read_grid(table, K: tl.constexpr):
     window = tl.minimum(tl.maximum(tl.ceil(K.WINDOW[0] * scale + K.WINDOW[1]), 2.0), K.G)
     is_whole = (tl.load(table + BASIS + K.SLOT) > TAKEN) & (normalised | (tl.load(table + UNNORMALISED) > TAKEN))
     last = tl.where(is_whole, K.G - 1.0, float("nan"))
-    return Grid(table + BOUNDS, tl.div_rn(1.0, scale), normalised, guard, reach, window, last)
+    return Grid(
+        table + BOUNDS, tl.load(table + DOMAIN_CHOSEN), tl.div_rn(1.0, scale), normalised, guard, reach, window, last
+    )
 
 
 @triton.jit
 def locate(x, grid, i, K: tl.constexpr):
     """x's position t in spacings, and dt/dx, for inputs i."""
-    lo, hi = tl.load(grid.bounds + i, i < K.I, 0.0), tl.load(grid.bounds + K.I + i, i < K.I, 1.0)
-    lo_tail, hi_tail = (
-        tl.load(grid.bounds + 2 * K.I + i, i < K.I, 0.0),
-        tl.load(grid.bounds + 3 * K.I + i, i < K.I, 0.0),
-    )
-    width = (hi - lo) + (hi_tail - lo_tail)
+    unit, pieces = tl.div_rn(1.0, tl.where(grid.chosen == 0, 1.0, grid.chosen)), ()
+    for index in tl.static_range(4):
+        pieces = pieces + (tl.load(grid.bounds + index * K.I + tl.minimum(i, K.I - 1)) * unit,)
+    lo, hi, lo_tail, hi_tail = pieces
+    width = tl.where(grid.chosen == 0, 1.0, (hi - lo) + (hi_tail - lo_tail))
     offset, widths = tl.broadcast(x.to(tl.float32) - lo - lo_tail, width)
     t = tl.div_rn(offset, widths) * grid.last  # `/` is approximate, and x = hi must land on the last centre
     t = tl.maximum(t, -grid.reach, propagate_nan=tl.PropagateNan.ALL)
