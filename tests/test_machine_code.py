@@ -46,19 +46,18 @@ def test_the_compiled_cases_reach_every_tile():
         (kernel, tile)
         for kernel, shape, (itemsize, products), plain in itertools.product(
             (*KERNELS, *WIDE),
-            itertools.product((1, 17, 33, 65, 999), (1, 17, 999), (3, 8, 20)),
+            itertools.product((1, 17, 33, 65, 999), (1, 17, 40), (3, 12, 20, 64)),
             ((4, "tf32x3"), (4, "tf32"), (2, "ieee")),
             (True, False),
         )
-        for tile in tiles.choices(kernel, torch.Size(shape), itemsize, products, plain, min(shape[2], 13))
+        for tile in tiles.choices(kernel, torch.Size(shape), itemsize, products, plain)
     }
     reached = set()
     for case in CASES:
         shape = torch.Size((case.outputs, case.inputs, case.centres))
         itemsize, products = {"float32": (4, "tf32x3"), "tf32": (4, "tf32")}.get(case.precision, (2, "ieee"))
-        window = min(case.centres, 4 if case.basis == "cubic" else 13)
         for kernel in WIDE if tiles.is_wide(case.rows, shape, products, TARGETS["sm_90"].card) else KERNELS:
             reached.add(
-                (kernel, tiles.choices(kernel, shape, itemsize, products, case.terms == PLAIN, window)[-case.step_down])
+                (kernel, tiles.choices(kernel, shape, itemsize, products, case.terms == PLAIN)[-case.step_down])
             )
     assert shipped == reached

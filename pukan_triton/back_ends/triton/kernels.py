@@ -105,33 +105,42 @@ def input_grad(x, s, table, rows, weight, v, dx, ds, PROFILE: tl.constexpr, K: t
 
 @triton.jit(do_not_specialize=["rows", "tiles_per_part"])
 def weight_grad(x, s, table, rows, v, out, tiles_per_part, PROFILE: tl.constexpr, K: tl.constexpr):
-    """out (parts, C, O, I, G): the summand of each part of the rows, and of each channel."""
-    centre_tile, program = split_index(tl.program_id(0), tl.cdiv(K.G, K.BLOCK_G))
+    """out (parts, C, O, I, G): the summand of each part of the rows, and of each channel.
+
+    A program takes several groups of centres, with one product for each, and they share its denominators.
+    """
+    centre_tile, program = split_index(tl.program_id(0), tl.cdiv(K.G, K.GROUPS * K.BLOCK_G))
     input_tile, program = split_index(program, tl.cdiv(K.I, K.BLOCK_I))
     output_tile, summand = split_index(program, tl.cdiv(K.O, K.BLOCK_O))
     channel, part = split_index(summand, K.CHANNELS)
-    grid, b = read_grid(table, K), tl.arange(0, K.BLOCK_B)
+    grid, b, first_centre = read_grid(table, K), tl.arange(0, K.BLOCK_B), centre_tile * (K.GROUPS * K.BLOCK_G)
     i = input_tile * K.BLOCK_I + tl.arange(0, K.BLOCK_I)[:, None]
-    # Padding centres stand on the last one: beyond it a ratio's exponential could overflow.
-    g = tl.minimum(centre_tile * K.BLOCK_G + tl.arange(0, K.BLOCK_G), K.G - 1)[:, None, None].to(tl.float32)
     o = output_tile * K.BLOCK_O + tl.arange(0, K.BLOCK_O)[None, :]
 
-    total = tl.zeros((K.BLOCK_G * K.BLOCK_I, K.BLOCK_O), tl.float32)
+    totals = ()
+    for _ in tl.static_range(K.GROUPS):
+        totals = totals + (tl.zeros((K.BLOCK_G * K.BLOCK_I, K.BLOCK_O), tl.float32),)
     last_tile = tl.minimum((part + 1) * tiles_per_part, tl.cdiv(rows, K.BLOCK_B).to(tl.int32))
     for row_tile in range(part * tiles_per_part, last_tile):
         at, t, gain = load_inputs(x, grid, rows, row_tile, b[None, :], i, K)
         place = place_of(t, grid, K)
         a, factor = coefficients_of_phi(channel_coefficients(s, at, channel, gain, K), place, grid, PROFILE, K)
-        psi = combination(a, PROFILE(place, g, factor, K.CONSTANTS, K.ORDER))
         pointers, mask = output_tile_of(v, channel, rows, row_tile, b[:, None], o, K)
-        v_tile = tl.load(pointers, mask, 0.0)
-        psi = tl.reshape(psi.to(v_tile.dtype), (K.BLOCK_G * K.BLOCK_I, K.BLOCK_B))
-        total = finished(dot(psi, v_tile, total, K), K)
+        v_tile, updated = tl.load(pointers, mask, 0.0), ()
+        for group in tl.static_range(K.GROUPS):
+            # Padding centres stand on the last one: beyond it a ratio's exponential could overflow.
+            g = tl.minimum(first_centre + group * K.BLOCK_G + tl.arange(0, K.BLOCK_G), K.G - 1).to(tl.float32)
+            psi = combination(a, PROFILE(place, g[:, None, None], factor, K.CONSTANTS, K.ORDER))
+            psi = tl.reshape(psi.to(v_tile.dtype), (K.BLOCK_G * K.BLOCK_I, K.BLOCK_B))
+            updated = updated + (finished(dot(psi, v_tile, totals[group], K), K),)
+        totals = updated
 
     feature = tl.arange(0, K.BLOCK_G * K.BLOCK_I)[:, None]
-    own_i, own_g = input_tile * K.BLOCK_I + feature % K.BLOCK_I, centre_tile * K.BLOCK_G + feature // K.BLOCK_I
-    pointers = out + summand.to(tl.int64) * (K.O * K.I * K.G) + ((o * K.I + own_i) * K.G + own_g)
-    tl.store(pointers, total, (own_i < K.I) & (own_g < K.G) & (o < K.O))
+    own_i = input_tile * K.BLOCK_I + feature % K.BLOCK_I
+    for group in tl.static_range(K.GROUPS):
+        own_g = first_centre + group * K.BLOCK_G + feature // K.BLOCK_I
+        pointers = out + summand.to(tl.int64) * (K.O * K.I * K.G) + ((o * K.I + own_i) * K.G + own_g)
+        tl.store(pointers, totals[group], (own_i < K.I) & (own_g < K.G) & (o < K.O))
 
 
 @triton.jit(do_not_specialize=["rows"])

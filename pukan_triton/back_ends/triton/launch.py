@@ -37,11 +37,13 @@ class Constants(NamedTuple):
     BLOCK_I: int
     BLOCK_O: int
     BLOCK_G: int
+    GROUPS: int
 
 
 class Variant(NamedTuple):
     constants: Constants
     options: dict[str, Any]  # the keywords of its launch
+    compiled: dict[tuple[Any, ...], Any]  # by what Triton specialises on in the arguments
 
 
 def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, terms: Terms, out: Tensor) -> None:
@@ -66,7 +68,7 @@ def input_grad(
 
 def weight_grad(x: Tensor, s: Tensor | None, v: Tensor, grid: GridTable, terms: Terms, out: Tensor) -> None:
     def launch(K: Constants, run: Callable[..., None]) -> None:
-        programs = K.CHANNELS * math.prod(map(_cdiv, out.shape, (K.BLOCK_O, K.BLOCK_I, K.BLOCK_G)))
+        programs = K.CHANNELS * math.prod(map(_cdiv, out.shape, (K.BLOCK_O, K.BLOCK_I, K.GROUPS * K.BLOCK_G)))
         parts, tiles_per_part = _split(_cdiv(len(x), K.BLOCK_B), programs, x.device, least=2)
         summands = _summands(out, parts * K.CHANNELS)
         run(programs * parts, v, summands, tiles_per_part)
@@ -115,7 +117,13 @@ def _launch(
 
 
 def _run(name: str, variant: Variant, shared: tuple[Any, ...], programs: int, *own: Any) -> None:
-    getattr(kernels, name)[(programs,)](*shared, *own, K=variant.constants, **variant.options)
+    """Triton's own dispatch takes longer than the launch, so only the first call of each kind goes through it."""
+    arguments = (*shared, *own)
+    kind = tuple([(a.dtype, a.data_ptr() % 16 == 0) if isinstance(a, Tensor) else a and a >> 31 for a in arguments])
+    if kernel := variant.compiled.get(kind):
+        kernel[programs, 1, 1](*arguments, variant.options["PROFILE"], variant.constants)
+    else:  # the interpreter returns no kernel
+        variant.compiled[kind] = getattr(kernels, name)[(programs,)](*arguments, K=variant.constants, **variant.options)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -139,8 +147,6 @@ def variants(
     if name in ("expand", "contract"):  # torch reports any stride for an axis of one row
         outer_stride = inputs * centres
     window = basis.window(torch.float32, order)
-    usual_scale, normalised = basis.checked(None, True)
-    usual_window = min(centres, window.at(usual_scale)) * normalised
     by_channel = [[(t, n) for t, (c, n) in enumerate(terms) if c == channel] for channel in range(channel_count(terms))]
     problem = (
         *(inputs, outputs, centres, outer_stride, *strides),
@@ -150,10 +156,11 @@ def variants(
     )
     return [
         Variant(
-            Constants._make((*problem, tile.rows, tile.inputs, tile.outputs, tile.centres)),
+            Constants._make((*problem, tile.rows, tile.inputs, tile.outputs, tile.centres, tile.groups)),
             {"PROFILE": profile, "num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True},
+            {},
         )
-        for tile in tiles.choices(name, shape, itemsize, products, plain, usual_window)
+        for tile in tiles.choices(name, shape, itemsize, products, plain)
     ]
 
 

@@ -22,7 +22,8 @@ class Tile(NamedTuple):
     outputs: int
     warps: int
     stages: int
-    centres: int = 1  # for the weight gradient
+    centres: int = 1  # for the weight gradient: in one product
+    groups: int = 1  # and the products in one program
 
 
 @functools.cache
@@ -60,22 +61,22 @@ def is_wide(rows: int, weight_shape: torch.Size, products: str, chip: Card) -> b
     return outputs > (32 if not chip.fast_float32 else 128 if rows < 1024 else 2**31)
 
 
-def choices(
-    kernel: str, weight_shape: torch.Size, itemsize: int, products: str, plain: bool, window: int
-) -> list[Tile]:
+def choices(kernel: str, weight_shape: torch.Size, itemsize: int, products: str, plain: bool) -> list[Tile]:
     """A kernel's tile, then a smaller one for a card that is short of shared memory.
 
-    `window` is how many centres the denominator sums. The sizes keep every kernel free of register spills.
+    The sizes keep every kernel free of register spills.
     """
     outputs, inputs, centres = weight_shape
     if kernel in ("expand", "contract"):
         return [Tile(32 if plain else 16, 32, 16, 4, 1)]
     # Split products hold each operand twice, and derivatives hold a sum for each order.
-    block_o = min(max(16, triton.next_power_of_2(outputs)), 128 if plain and products != "tf32x3" else 64)
+    is_light = plain and products != "tf32x3"
+    block_o = min(max(16, triton.next_power_of_2(outputs)), 128 if is_light else 64)
     if kernel == "weight_grad":
-        # A program sums the window once for its group of centres, and pads G to whole groups.
-        group = min((4, 8), key=lambda size: -(-centres // size) * (window + 3 * size))
-        return [Tile(32, 16, block_o, group, 2, group), Tile(32, 16, 16, 4, 1, 4)]
+        # Each group of 8 centres has an accumulator. More groups to a program repeat the denominators less often.
+        most, groups = min(3, (192 if is_light else 128 if plain else 96) // block_o), triton.cdiv(centres, 8)
+        groups = triton.cdiv(groups, triton.cdiv(groups, most))
+        return [Tile(32, 8, block_o, 4, 2, 8, groups), Tile(32, 8, 16, 4, 1, 8)]
     block_i = 32 if plain and itemsize == 2 and inputs > 16 else 16
     first = Tile(128, block_i, block_o, 8, 2) if plain and block_o > 32 else Tile(64, block_i, block_o, 4, 2)
     return [first, Tile(64, 16, 16, 4, 1)]
