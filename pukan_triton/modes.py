@@ -136,9 +136,8 @@ def fixed(number: Number) -> Number:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling the module does more than run its `forward`."""
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    )
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own or nn.modules.module._has_any_global_hook())
 
 
 def is_stock(module: object, kind: type[nn.Module]) -> bool:

@@ -133,6 +133,22 @@ def test_every_output_and_every_layer_meets_the_tolerance():
         convert(model, x)
 
 
+def test_an_offset_or_a_larger_output_hides_no_error():
+    model, x = nn.Sequential(EfficientKANStandIn(3, 2), nn.Linear(2, 2)), torch.rand(1000, 3)
+    spread = model[0](x).std(0).detach()
+    model[1].load_state_dict({"weight": (torch.tensor([100, 1]) / spread).diag(), "bias": torch.tensor([101325.0, 0])})
+    converted, _ = convert(model, x)
+    assert ((converted(x) - model(x)).square().mean(0).sqrt() < 2e-3 * model(x).std(0)).all()
+
+
+@pytest.mark.parametrize("keywords", [{"fresh": True}, {"example_inputs": torch.rand(100, 3)}])
+def test_layers_that_are_called_through_a_closure_are_refused(keywords):
+    block = nn.Sequential(FastKANStandIn(3, 3))
+    block.run = lambda x: block[0](x)
+    with pytest.raises(ValueError, match=r"0\.run is a closure"):
+        convert(nn.Sequential(block), **keywords)
+
+
 def test_training_goes_on_after_loading_other_centres():
     model, x = convert(FastKANStandIn(3, 2), fresh=True)[0], torch.rand(9, 3)
     weight, loss = model.weight, model(x).sum()
@@ -148,6 +164,8 @@ def pykan(width, **keywords):
 
 def test_a_fitted_pykan_model_becomes_a_plain_network(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # pykan's fit differs from run to run with torch's default driver, and can end in NaN.
+    monkeypatch.setattr(torch.linalg, "lstsq", partial(torch.linalg.lstsq, driver="gelsd"))
     model = pykan([2, 4, 1], affine_trainable=True)
     data = kan.create_dataset(lambda x: torch.exp(torch.sin(torch.pi * x[:, :1]) + x[:, 1:] ** 2), n_var=2)
     model.fit(data, steps=6)

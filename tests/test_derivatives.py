@@ -127,6 +127,15 @@ def test_a_sweep_calls_each_layer_once(network, kernel_calls):
     assert (len(kernel_calls["forward"]), len(kernel_calls["gradients"])) == (2, 2)
 
 
+@pytest.mark.parametrize("place", ["a compiled wrapper", "every module"])
+def test_derivatives_follow_a_hook_on(place):
+    model, x = layer(3, 2), torch.rand(9, 3, dtype=torch.float64)
+    expected, wrapper = 2 * derivatives(model, x).laplacian, torch.compile(model, backend="eager")
+    register = wrapper.register_forward_hook if "wrapper" in place else nn.modules.module.register_module_forward_hook
+    with register(lambda module, x, y: 2 * y):
+        torch.testing.assert_close(derivatives(wrapper if "wrapper" in place else model, x).laplacian, expected)
+
+
 def test_derivatives_of_plain_functions():
     x = torch.rand(5, 2)
     torch.testing.assert_close(derivatives(lambda x: x.square().sum(1), x).laplacian, torch.full((5, 1), 4.0))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ..fitting.least_squares import MAX_FITTED_CENTERS, features_of, on_host, relative_error
 from ..grid.settings import MAX_CENTERS, checked_count
@@ -34,7 +35,8 @@ def convert(
         example_inputs: keep the learned function, by fitting on these. A tensor, a tuple of arguments with equal
             rows, or a list of whole batches. A fifth is held out.
         fresh: start the new layers from a new initialisation instead.
-        tolerance: the relative RMS error allowed in the model's output on the held-out examples.
+        tolerance: the RMS error allowed in each of the model's outputs on the held-out examples, as a share of
+            that output's standard deviation.
         num_centers: None is the fewest that meet the tolerance, or with `fresh` the original's number.
     """
     if not isinstance(model, nn.Module):
@@ -47,6 +49,7 @@ def convert(
         checked_count("num_centers", num_centers, 2, MAX_CENTERS if fresh else MAX_FITTED_CENTERS)
     fit, held_out = ([], []) if example_inputs is None else examples.split(example_inputs)
 
+    _refuse_closures(model)
     original, report = _copy(model), Report()  # running a model can change it, so the caller's never runs
     jobs = _jobs(original, fresh, num_centers, report)
     replacements: dict[nn.Module, nn.Module] = {job.reading.layer: job.new for job in jobs}
@@ -77,6 +80,20 @@ def convert(
     report.left_behind = sorted({name for old, new in replacements.items() for name in _methods(old) - _methods(new)})
     report.parameter_growth = _size(converted) / _size(original)
     return converted, report
+
+
+def _refuse_closures(model: nn.Module) -> None:
+    """A copy shares its functions with the original, so through such a one it would run and train the original."""
+    modules = set(map(id, model.modules()))
+    for name, module in model.named_modules():
+        for attribute, value in vars(module).items():
+            for function in filter(inspect.isfunction, tree_leaves(value) if attribute[0] != "_" else [value]):
+                held = [*inspect.getclosurevars(function).nonlocals.values(), *(function.__defaults__ or ())]
+                if any(id(getattr(item, "__self__", item)) in modules for item in tree_leaves(held)):
+                    raise ValueError(
+                        f"cannot convert: {name or 'model'}.{attribute} is a closure over the model's own modules, "
+                        "which a copy would go on calling. Make it a method"
+                    )
 
 
 def _copy(model: nn.Module, replacements: dict[nn.Module, nn.Module] | None = None) -> Any:
@@ -176,7 +193,7 @@ def _keep_function(
     ]
 
     def output_error() -> float:
-        return max(map(relative_error, examples.outputs(converted, held_out, first_only), expected))
+        return max(map(examples.error_by_spread, examples.outputs(converted, held_out, first_only), expected))
 
     # A layer that the examples do not reach has to meet the tolerance by itself.
     search(jobs, lambda: max([output_error(), *[_edge_error(*pair) for pair in unreached]]), tolerance, num_centers)

@@ -1,11 +1,14 @@
 """Example inputs: splitting them, and running a model on them a batch at a time."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+
+from ..fitting.least_squares import on_host
 
 Batch = tuple[Any, ...]  # a call's positional arguments
 Examples = Tensor | Batch | Sequence[Tensor | Batch]
@@ -40,15 +43,31 @@ def split(examples: Examples) -> tuple[list[Batch], list[Batch]]:
 def _output(model: nn.Module, batch: Batch, first_only: bool) -> list[Tensor]:
     result = model(*batch)
     leaves = tree_leaves(result[0] if first_only else result)
-    if not (floats := [leaf.flatten() for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]):
+    if not (floats := [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]):
         raise ValueError("the model's output holds no floating-point tensor to compare")
     return floats
 
 
 @torch.no_grad()
 def outputs(model: nn.Module, batches: list[Batch], first_only: bool) -> list[Tensor]:
-    """Each floating-point output over all batches, as a vector; with `first_only`, only a tuple's first."""
-    return [torch.cat(parts) for parts in zip(*[_output(model, batch, first_only) for batch in batches], strict=True)]
+    """Each floating-point output over all batches, as (values, columns); with `first_only`, only a tuple's first."""
+
+    def joined(parts: tuple[Tensor, ...]) -> Tensor:
+        widths = {part.shape[-1] if part.dim() > 1 else 1 for part in parts}
+        return torch.cat([part.flatten() for part in parts]).view(-1, max(widths) or 1 if len(widths) == 1 else 1)
+
+    return [joined(parts) for parts in zip(*[_output(model, batch, first_only) for batch in batches], strict=True)]
+
+
+def error_by_spread(result: Tensor, expected: Tensor) -> float:
+    """The worst column's RMS error over its own standard deviation, so that no offset or larger column hides it."""
+    if not expected.numel():
+        return 0.0
+    resolution = min(1.0, 1e3 * torch.finfo(expected.dtype).eps)  # a smaller spread is partly rounding
+    result, expected = on_host(result), on_host(expected)
+    size, spread = expected.square().mean(0).sqrt(), expected.std(0, correction=0)
+    unit = spread.maximum(resolution * size).where(spread > 0, size.where(size > 0, size.max())).clamp(min=1e-300)
+    return float(((result - expected).square().mean(0).sqrt() / unit).max().nan_to_num(math.inf))
 
 
 @torch.enable_grad()
@@ -60,7 +79,10 @@ def input_gradients(model: nn.Module, batches: list[Batch], first_only: bool) ->
             a.detach().clone().requires_grad_() if isinstance(a, Tensor) and a.is_floating_point() else a for a in batch
         )
         leaves = [argument for argument in batch if isinstance(argument, Tensor) and argument.requires_grad]
-        if not leaves or not (y := torch.cat(_output(model, batch, first_only))).requires_grad:
+        if (
+            not leaves
+            or not (y := torch.cat([leaf.flatten() for leaf in _output(model, batch, first_only)])).requires_grad
+        ):
             return None
         v = torch.randn(y.shape, generator=generator, device="cpu").to(y)
         gradients += [grad.flatten() for grad in torch.autograd.grad(y, leaves, v, materialize_grads=True)]

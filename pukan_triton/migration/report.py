@@ -19,7 +19,7 @@ class Report:
     """Prints as a table. The last four fields are `convert`'s."""
 
     entries: list[Entry] = field(default_factory=list)
-    error: float | None = None  # of the model's output on held-out examples, relative RMS
+    error: float | None = None  # of the model's output on held-out examples: the worst column's RMS over its spread
     gradient_error: float | None = None  # of its input gradient
     parameter_growth: float | None = None  # new count over old
     left_behind: list[str] = field(default_factory=list)  # methods that the new modules lack

@@ -71,7 +71,9 @@ def derivatives(model: Step | Sequence[Step], x: Tensor) -> Derivatives:
 def _steps(model: Any) -> list[Step]:
     if isinstance(model, list | tuple | nn.ModuleList) or modes.is_stock(model, nn.Sequential):
         return [step for part in model for step in _steps(part)]
-    if isinstance(model, nn.Module) and "_orig_mod" in model._modules:  # torch.compile's wrapper
+    if (
+        isinstance(model, nn.Module) and "_orig_mod" in model._modules and not modes.has_hooks(model)
+    ):  # torch.compile's wrapper
         return _steps(model._orig_mod)
     if not callable(model):
         raise TypeError(f"model must be a module, a function or a sequence of them; got {type(model).__name__}")
