@@ -20,6 +20,7 @@ from sklearn.datasets import load_digits, make_friedman1
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from examples import franke, helmholtz, wave_equation
 from pukan_triton import PUKAN, PUKANLayer
 from pukan_triton.tools.markdown import table
 
@@ -110,15 +111,32 @@ def settings() -> list[Setting]:
     return [Setting(*size, rate) for size in sizes for rate in RATES]
 
 
+def compare_starts(seeds: int, out: Path) -> None:
+    """The examples' errors from the default start and from the paper's."""
+    examples: dict[str, Callable[..., float]] = {
+        "Franke": franke.main,
+        "Helmholtz": functools.partial(helmholtz.main, picture=out / "helmholtz.png"),
+        "wave": functools.partial(wave_equation.main, picture=out / "wave.png"),
+    }
+    rows = [["median RMSE", "default", "paper"]]
+    for name, example in examples.items():
+        errors = [[example(seed=seed, init=init) for seed in range(seeds)] for init in ("lines", "paper")]
+        rows.append([name, *[f"{statistics.median(by_seed):.1e}" for by_seed in errors]])
+    print(table(rows))
+
+
 def main() -> None:
     builds = {**OURS, **{name: build for name, (module, build) in PEERS.items() if importlib.util.find_spec(module)}}
     parser = argparse.ArgumentParser(prog="python -m bench.defaults", description=__doc__)
     parser.add_argument("--only", choices=list(builds), action="append", help="run only these libraries")
+    parser.add_argument("--starts", action="store_true", help="compare with the paper's start on the examples instead")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("results/defaults"), help="a folder")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
+    if options.starts:
+        return compare_starts(options.seeds, options.out)
 
     columns = []
     for name in options.only or builds:

@@ -26,11 +26,11 @@ def franke(points: Tensor) -> Tensor:
     )
 
 
-def main() -> float:
-    torch.manual_seed(0)
+def main(seed: int = 0, init: str = "lines") -> float:
+    torch.manual_seed(seed)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     x, held_out = halton(1000).to(device), torch.rand(2000, 2).to(device)
-    y, model = franke(x), PUKAN([2, 12, 12, 1], device=device)
+    y, model = franke(x), PUKAN([2, 12, 12, 1], init=init, device=device)
     optimiser, best = torch.optim.AdamW(model.parameters(), lr=1e-3), float("inf")
     for step in range(1, 3001):
         optimiser.zero_grad()

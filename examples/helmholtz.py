@@ -4,6 +4,7 @@ The exact solution is our own choice. Run it as `python -m examples.helmholtz`.
 """
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn, pi
@@ -31,9 +32,9 @@ def loss(model: nn.Module, inside: Tensor, boundary: Tensor) -> Tensor:
     return (u.laplacian + 100 * u.value + f).square().mean() + 1e4 * model(boundary).square().mean()
 
 
-def main(steps: int = 6000, picture: Path = Path("results/helmholtz.png")) -> float:
+def main(steps: int = 6000, picture: Path = Path("results/helmholtz.png"), **start: Any) -> float:
     points = collocation()
-    return solve(lambda model: loss(model, *points), exact, DOMAIN, "y", steps, picture)
+    return solve(lambda model: loss(model, *points), exact, DOMAIN, "y", steps, picture, **start)
 
 
 if __name__ == "__main__":

@@ -18,10 +18,12 @@ def solve(
     second_axis: str,
     steps: int,
     picture: Path,
+    seed: int = 0,
+    init: str = "lines",
 ) -> float:
     """Train the paper's network with AdamW and then L-BFGS, and return its RMSE."""
-    torch.manual_seed(0)
-    model = PUKAN([2, 12, 12, 1], scale=2, domain=domain)
+    torch.manual_seed(seed)
+    model = PUKAN([2, 12, 12, 1], scale=2, domain=domain, init=init)
     adam = torch.optim.AdamW(model.parameters(), lr=1e-3)
     lbfgs = torch.optim.LBFGS(model.parameters(), max_iter=steps // 3, line_search_fn="strong_wolfe")
     mesh = torch.cartesian_prod(*[torch.linspace(lo, hi, 101) for lo, hi in domain])

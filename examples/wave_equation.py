@@ -4,6 +4,7 @@ The exact solution is our own choice. Run it as `python -m examples.wave_equatio
 """
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn, pi
@@ -34,9 +35,9 @@ def loss(model: nn.Module, inside: Tensor, ends: Tensor, start: Tensor) -> Tenso
     return (u_tt - u_xx).square().mean() + 100 * sum(misfit.square().mean() for misfit in conditions)
 
 
-def main(steps: int = 6000, picture: Path = Path("results/wave_equation.png")) -> float:
+def main(steps: int = 6000, picture: Path = Path("results/wave_equation.png"), **start: Any) -> float:
     points = collocation()
-    return solve(lambda model: loss(model, *points), exact, DOMAIN, "t", steps, picture)
+    return solve(lambda model: loss(model, *points), exact, DOMAIN, "t", steps, picture, **start)
 
 
 if __name__ == "__main__":

@@ -82,11 +82,10 @@ class PUKANLayer(GridModule):
         """New weights, on the grid that was last given, fitted or loaded. A domain that was left open is so again."""
         self.set_grid(self._starting_grid, self._starts_chosen)
         fan_in = self.in_features
-        starts.initialise(
-            self.weight, self.init, self._lines or starts.lone_lines(fan_in, self.out_features), self._starting_grid
-        )
-        sample = starts.sample_of(self.weight) if modes.has_values(self.weight) else None
-        self.register_buffer("first_weights", sample, persistent=False)  # so that it is cast and broadcast as they are
+        lines = self._lines or starts.lone_lines(fan_in, self.out_features)
+        starts.initialise(self.weight, self.init, lines, self._starting_grid)
+        if modes.has_values(self.weight):
+            self.first_weights = self._sample_of_weight()
         if self.base_weight is not None:
             nn.init.uniform_(self.base_weight, -(fan_in**-0.5), fan_in**-0.5)  # as nn.Linear
         if self.bias is not None:
@@ -124,16 +123,6 @@ class PUKANLayer(GridModule):
             )
         self.set_grid(grid)
         return self
-
-    @property
-    def is_untrained(self) -> bool:
-        """Whether a new domain would lose nothing."""
-        if not self.domain_chosen:
-            return True
-        first, weight = self._buffers.get("first_weights"), self.weight
-        return (
-            first is not None and modes.has_values(weight) and torch.equal(first.to(weight), starts.sample_of(weight))
-        )
 
     def features(self, x: Tensor) -> Tensor:
         """psi at x, (*, I, G): the layer is linear in these. Weights may be fitted to them, so an open domain is

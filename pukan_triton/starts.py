@@ -80,9 +80,3 @@ def _sum_of_features(grid: Grid) -> Tensor | float:
     x = torch.tensor([grid.num_centers // 2], dtype=torch.float32, device="cpu")
     in_spacings = functional.table_of(grid.on_range(0 * x, 0 * x + grid.num_centers - 1), 1, x)
     return ops.features(x, x.expand(1, 1, grid.num_centers), in_spacings, back_ends.FALLBACK).sum()
-
-
-def sample_of(weight: Tensor) -> Tensor:
-    """Enough of the weight to tell later whether it has been trained or replaced."""
-    places = torch.arange(256, device=weight.device) * (weight.numel() - 1) // 255
-    return weight.detach().take(places)

@@ -57,8 +57,10 @@ def observe(x: Tensor, values: Tensor, buffer: Tensor, centres: int, learned: bo
             _refuse_strays(seen, batch, centres)
 
     watching = may_revise or not (learned or seen.quiet_calls >= QUIET_CALLS)
-    seen.calls *= watching
-    seen.write(buffer)
+    if watching:
+        seen.write(buffer)
+    else:
+        buffer.zero_()
     return watching
 
 

@@ -17,6 +17,7 @@ from .table import GridTable, feature_dtype
 # The keys under which a state dict holds `weight`: plain, pruned, or parametrized.
 _WEIGHT_KEY = re.compile(r"weight(_orig|_g|_v)?|parametrizations\.weight\.original\d*")
 _NEWER_KEY = {"weight_g": "parametrizations.weight.original0", "weight_v": "parametrizations.weight.original1"}
+_SAMPLED = 256
 
 
 class GridModule(nn.Module):
@@ -25,6 +26,7 @@ class GridModule(nn.Module):
     weight: Tensor  # (out, in, centres)
     grid_table: Tensor
     grid_evidence: Tensor  # see `choosing`. Checkpoints leave it out, since a loaded domain never changes by itself
+    first_weights: Tensor  # a sample, or zeros once others were loaded. A buffer, to be cast and broadcast as they are
     in_features: int
     _last_call: table.Examined | None = None
     _watching: bool  # False once the domain is known to be settled
@@ -114,6 +116,13 @@ class GridModule(nn.Module):
         return bool(self.grid_table[table.DOMAIN_CHOSEN]) if modes.has_values(self.grid_table) else self._starts_chosen
 
     @property
+    def is_untrained(self) -> bool:
+        """Whether a new domain would lose nothing."""
+        if not self.domain_chosen or self.weight.is_meta:
+            return True
+        return modes.has_values(self.weight) and torch.equal(self.first_weights, self._sample_of_weight())
+
+    @property
     def num_centers(self) -> int:
         return self._starting_grid.num_centers
 
@@ -143,9 +152,14 @@ class GridModule(nn.Module):
     def guard(self) -> float:
         return self.grid.guard
 
+    def _sample_of_weight(self) -> Tensor:
+        places = torch.arange(_SAMPLED, device=self.weight.device) * (self.weight.numel() - 1) // (_SAMPLED - 1)
+        return self.weight.detach().take(places)
+
     def _register_grid(self, grid: Grid, domain_chosen: bool, like: Tensor) -> None:
         values = table.encode(grid, self.in_features, like.dtype, domain_chosen)
         self.register_buffer("grid_table", values.to(like.device))
+        self.register_buffer("first_weights", like.new_zeros(_SAMPLED), persistent=False)
         self._remember(grid, domain_chosen, self.grid_table)
 
     @torch.inference_mode(False)
@@ -211,6 +225,7 @@ class GridModule(nn.Module):
             dtype = feature_dtype(like.dtype)
             table.entries_of(grid, self.in_features, dtype)  # raises if the domain does not fit
             state_dict[prefix + "grid_table"] = table.usable(saved, dtype).to(like.device)
+            self.first_weights = (like if assign else self.first_weights).new_zeros(_SAMPLED)
             self._remember(grid, chosen, state_dict[prefix + "grid_table"])
 
 

@@ -27,7 +27,7 @@ class Constants(NamedTuple):
     STRIDE_G: int
     SLOT: int
     CONSTANTS: tuple[float, ...]
-    WINDOW: tuple[float, float]
+    WINDOW: tuple[float, ...]
     CHANNELS: int
     TERMS: tuple[tuple[tuple[int, int], ...], ...]
     ORDER: int
@@ -38,6 +38,20 @@ class Constants(NamedTuple):
     BLOCK_O: int
     BLOCK_G: int
     GROUPS: int
+
+
+class Problem(NamedTuple):
+    """What the choice of a compiled kernel depends on. The shape, strides and itemsize are the weight's."""
+
+    kernel: str
+    device: torch.device
+    shape: torch.Size
+    strides: tuple[int, ...]
+    itemsize: int
+    products: str
+    basis: Basis
+    terms: Terms
+    plain: bool
 
 
 class Variant(NamedTuple):
@@ -101,11 +115,9 @@ def _launch(
 ) -> None:
     """Call `launch` with the first variant that fits the card. `like` has the weight's shape, layout and dtype."""
     shared = plain_memory(x), None if s is None else plain_memory(s), grid.values, len(x)
-    products, layout = (
-        tiles.precision(like.dtype, tiles.card(x.device)),
-        (like.shape, like.stride()[1:], like.stride(0)),
-    )
-    candidates = variants(name, x.device, *layout, like.itemsize, products, grid.basis, terms, s is None, for_x)
+    products = tiles.precision(like.dtype, tiles.card(x.device))
+    problem = Problem(name, x.device, like.shape, like.stride(), like.itemsize, products, grid.basis, terms, s is None)
+    candidates = variants(problem, highest_order(terms, for_x))
     with torch.cuda.device(x.device.index if x.is_cuda else -1):  # Triton launches on the current device
         for variant in tuple(candidates):
             try:
@@ -119,49 +131,57 @@ def _launch(
 def _run(name: str, variant: Variant, shared: tuple[Any, ...], programs: int, *own: Any) -> None:
     """Triton's own dispatch takes longer than the launch, so only the first call of each kind goes through it."""
     arguments = (*shared, *own)
-    kind = tuple([(a.dtype, a.data_ptr() % 16 == 0) if isinstance(a, Tensor) else a and a >> 31 for a in arguments])
+    kind = tuple(map(_specialisation, arguments))
     if kernel := variant.compiled.get(kind):
         kernel[programs, 1, 1](*arguments, variant.options["PROFILE"], variant.constants)
-    else:  # the interpreter returns no kernel
-        variant.compiled[kind] = getattr(kernels, name)[(programs,)](*arguments, K=variant.constants, **variant.options)
+        return
+    kernel = getattr(kernels, name)[(programs,)](*arguments, K=variant.constants, **variant.options)
+    if variant.constants.IS_PTX:  # for AMD, Triton also specialises on the tensors' sizes
+        variant.compiled[kind] = kernel
+
+
+def _specialisation(argument: Tensor | int | None) -> Any:
+    """A tensor's dtype and alignment, or whether a count needs 64 bits."""
+    if isinstance(argument, Tensor):
+        return argument.dtype, argument.data_ptr() % 16 == 0
+    return None if argument is None else argument >= 2**31
 
 
 @functools.lru_cache(maxsize=1024)
-def variants(
-    name: str,
-    device: torch.device,
-    shape: torch.Size,
-    strides: tuple[int, ...],
-    outer_stride: int,
-    itemsize: int,
-    products: str,
-    basis: Basis,
-    terms: Terms,
-    plain: bool,
-    for_x: bool,
-) -> list[Variant]:
+def variants(problem: Problem, order: int) -> list[Variant]:
     """One for each tile, in order of preference. `_launch` strikes out those that prove too large for the device."""
+    name, device, shape, strides, itemsize, products, basis, terms, plain = problem
     if (profile := getattr(profiles, basis.family, None)) is None:
         raise NotImplementedError(f"the {basis.name} basis needs a function {basis.family!r} in triton/profiles.py")
-    (outputs, inputs, centres), order = shape, highest_order(terms, for_x)
-    if name in ("expand", "contract"):  # torch reports any stride for an axis of one row
-        outer_stride = inputs * centres
-    window = basis.window(torch.float32, order)
+    outputs, inputs, centres = shape
     by_channel = [[(t, n) for t, (c, n) in enumerate(terms) if c == channel] for channel in range(channel_count(terms))]
-    problem = (
-        *(inputs, outputs, centres, outer_stride, *strides),
-        *(basis.slot, basis.constants, tuple(window)),
-        *(len(by_channel), tuple(itertools.zip_longest(*by_channel, fillvalue=(-1, -1))), order),
-        *(products, tiles.card(device).is_ptx),
-    )
-    return [
-        Variant(
-            Constants._make((*problem, tile.rows, tile.inputs, tile.outputs, tile.centres, tile.groups)),
-            {"PROFILE": profile, "num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True},
-            {},
+
+    def variant(tile: tiles.Tile) -> Variant:
+        constants = Constants(
+            I=inputs,
+            O=outputs,
+            G=centres,
+            STRIDE_O=strides[0] if outputs > 1 else inputs * centres,  # torch gives an axis of one any stride
+            STRIDE_I=strides[1],
+            STRIDE_G=strides[2],
+            SLOT=basis.slot,
+            CONSTANTS=basis.constants,
+            WINDOW=tuple(basis.window(torch.float32, order)),
+            CHANNELS=len(by_channel),
+            TERMS=tuple(itertools.zip_longest(*by_channel, fillvalue=(-1, -1))),
+            ORDER=order,
+            PRECISION=products,
+            IS_PTX=tiles.card(device).is_ptx,
+            BLOCK_B=tile.rows,
+            BLOCK_I=tile.inputs,
+            BLOCK_O=tile.outputs,
+            BLOCK_G=tile.centres,
+            GROUPS=tile.groups,
         )
-        for tile in tiles.choices(name, shape, itemsize, products, plain)
-    ]
+        options = {"PROFILE": profile, "num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
+        return Variant(constants, options, {})
+
+    return [variant(tile) for tile in tiles.choices(name, shape, itemsize, products, plain)]
 
 
 def _tiles_of_x(x: Tensor, K: Constants) -> int:
