@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from ...bases import Basis
@@ -29,7 +30,8 @@ class Constants(NamedTuple):
     CONSTANTS: tuple[float, ...]
     WINDOW: tuple[float, ...]
     CHANNELS: int
-    TERMS: tuple[tuple[tuple[int, int], ...], ...]
+    TERM_INDICES: tuple[int, ...]  # see terms.py
+    TERM_ORDERS: tuple[int, ...]
     ORDER: int
     PRECISION: str
     IS_PTX: bool
@@ -133,9 +135,9 @@ def _run(name: str, variant: Variant, shared: tuple[Any, ...], programs: int, *o
     arguments = (*shared, *own)
     kind = tuple(map(_specialisation, arguments))
     if kernel := variant.compiled.get(kind):
-        kernel[programs, 1, 1](*arguments, variant.options["PROFILE"], variant.constants)
+        kernel[programs, 1, 1](*arguments, variant.options["PROFILE"], variant.options["K"])
         return
-    kernel = getattr(kernels, name)[(programs,)](*arguments, K=variant.constants, **variant.options)
+    kernel = getattr(kernels, name)[(programs,)](*arguments, **variant.options)
     if variant.constants.IS_PTX:  # for AMD, Triton also specialises on the tensors' sizes
         variant.compiled[kind] = kernel
 
@@ -155,6 +157,7 @@ def variants(problem: Problem, order: int) -> list[Variant]:
         raise NotImplementedError(f"the {basis.name} basis needs a function {basis.family!r} in triton/profiles.py")
     outputs, inputs, centres = shape
     by_channel = [[(t, n) for t, (c, n) in enumerate(terms) if c == channel] for channel in range(channel_count(terms))]
+    indices, orders = zip(*itertools.chain(*itertools.zip_longest(*by_channel, fillvalue=(-1, -1))), strict=True)
 
     def variant(tile: tiles.Tile) -> Variant:
         constants = Constants(
@@ -168,7 +171,8 @@ def variants(problem: Problem, order: int) -> list[Variant]:
             CONSTANTS=basis.constants,
             WINDOW=tuple(basis.window(torch.float32, order)),
             CHANNELS=len(by_channel),
-            TERMS=tuple(itertools.zip_longest(*by_channel, fillvalue=(-1, -1))),
+            TERM_INDICES=indices,
+            TERM_ORDERS=orders,
             ORDER=order,
             PRECISION=products,
             IS_PTX=tiles.card(device).is_ptx,
@@ -178,7 +182,15 @@ def variants(problem: Problem, order: int) -> list[Variant]:
             BLOCK_G=tile.centres,
             GROUPS=tile.groups,
         )
-        options = {"PROFILE": profile, "num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
+        # Triton 3.6 compiles a field as a constant only if it is wrapped, and its interpreter needs plain values.
+        K = constants if triton.knobs.runtime.interpret else Constants._make(map(tl.constexpr, constants))
+        options = {
+            "PROFILE": profile,
+            "K": K,
+            "num_warps": tile.warps,
+            "num_stages": tile.stages,
+            "enable_fp_fusion": True,
+        }
         return Variant(constants, options, {})
 
     return [variant(tile) for tile in tiles.choices(name, shape, itemsize, products, plain)]

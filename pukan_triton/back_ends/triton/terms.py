@@ -1,6 +1,6 @@
 """The terms of `protocol.py` as device functions. They are compiled in, so no launch needs a table of them.
 
-`K.TERMS[n][c]` is the n-th term of channel c, as its index in s and its order; or (-1, -1) where c has fewer.
+At n * CHANNELS + c, `K.TERM_INDICES` and `K.TERM_ORDERS` hold the n-th term of channel c, or -1 where c has fewer.
 """
 
 from typing import NamedTuple
@@ -23,7 +23,8 @@ class Inputs(NamedTuple):
 def nth_term(channel, N: tl.constexpr, K: tl.constexpr):
     term, order = -1, -1
     for c in tl.static_range(K.CHANNELS):
-        term, order = tl.where(channel == c, K.TERMS[N][c][0], term), tl.where(channel == c, K.TERMS[N][c][1], order)
+        term = tl.where(channel == c, K.TERM_INDICES[N * K.CHANNELS + c], term)
+        order = tl.where(channel == c, K.TERM_ORDERS[N * K.CHANNELS + c], order)
     return term, order
 
 
@@ -39,7 +40,7 @@ def channel_coefficients(s, at, channel, gain, K: tl.constexpr):
         result = (1.0,)
     else:
         sums = zeros_by_order(at.offsets, K.ORDER)
-        for slot in tl.static_range(len(K.TERMS)):
+        for slot in tl.static_range(len(K.TERM_ORDERS) // K.CHANNELS):
             term, order = nth_term(channel, slot, K)
             picks = ()
             for n in tl.static_range(K.ORDER + 1):
@@ -65,7 +66,7 @@ def finish_channel(sums, totals, grid, gain, s, ds, at, channel, K: tl.constexpr
         dx = sums[1]
     else:
         dx = tl.zeros_like(sums[0])
-        for slot in tl.static_range(len(K.TERMS)):
+        for slot in tl.static_range(len(K.TERM_ORDERS) // K.CHANNELS):
             term, order = nth_term(channel, slot, K)
             if ds is not None:
                 tl.store(ds + term * at.term_size + at.offsets, pick(sums, order), tl.where(term >= 0, at.mask, False))
