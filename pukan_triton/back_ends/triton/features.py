@@ -33,6 +33,14 @@ class Grid(NamedTuple):
     last: tl.tensor  # G - 1, or NaN if the table is not of this kernel's basis alone
 
 
+class Domain(NamedTuple):
+    i: tl.tensor
+    lo: tl.tensor
+    lo_tail: tl.tensor
+    width: tl.tensor
+    gain: tl.tensor  # dt/dx
+
+
 @triton.jit
 def read_grid(table, K: tl.constexpr):
     scale, normalised = tl.load(table + SCALE), tl.load(table + NORMALISED) > TAKEN
@@ -47,18 +55,23 @@ def read_grid(table, K: tl.constexpr):
 
 
 @triton.jit
-def locate(x, grid, i, K: tl.constexpr):
-    """x's position t in spacings, and dt/dx, for inputs i."""
+def read_domain(grid, i, K: tl.constexpr):
+    """Of inputs i. Padding inputs get the last one's."""
     unit, pieces = tl.div_rn(1.0, tl.where(grid.chosen == 0, 1.0, grid.chosen)), ()
     for index in tl.static_range(4):
         pieces = pieces + (tl.load(grid.bounds + index * K.I + tl.minimum(i, K.I - 1)) * unit,)
     lo, hi, lo_tail, hi_tail = pieces
     width = tl.where(grid.chosen == 0, 1.0, (hi - lo) + (hi_tail - lo_tail))
-    offset, widths = tl.broadcast(x.to(tl.float32) - lo - lo_tail, width)
-    t = tl.div_rn(offset, widths) * grid.last  # `/` is approximate, and x = hi must land on the last centre
+    return Domain(i, lo, lo_tail, width, tl.div_rn(tl.broadcast_to(grid.last, width.shape), width))
+
+
+@triton.jit
+def locate(x, grid, domain, K: tl.constexpr):
+    """x's position t in spacings."""
+    offset, width = tl.broadcast(x.to(tl.float32) - domain.lo - domain.lo_tail, domain.width)
+    t = tl.div_rn(offset, width) * grid.last  # `/` is approximate, and x = hi must land on the last centre
     t = tl.maximum(t, -grid.reach, propagate_nan=tl.PropagateNan.ALL)
-    gain = tl.div_rn(tl.broadcast_to(grid.last, width.shape), width)
-    return tl.minimum(t, K.G - 1 + grid.reach, propagate_nan=tl.PropagateNan.ALL), gain
+    return tl.minimum(t, K.G - 1 + grid.reach, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit

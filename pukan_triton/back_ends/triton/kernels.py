@@ -7,7 +7,16 @@ Programs are numbered along one axis, which has no 65,535 limit, and offsets tha
 import triton
 import triton.language as tl
 
-from .features import add_scaled, coefficients_of_phi, combination, locate, place_of, read_grid, zeros_by_order
+from .features import (
+    add_scaled,
+    coefficients_of_phi,
+    combination,
+    locate,
+    place_of,
+    read_domain,
+    read_grid,
+    zeros_by_order,
+)
 from .products import dot, finished, in_product_layout
 from .terms import Inputs, channel_coefficients, finish_channel
 
@@ -26,12 +35,11 @@ def rows_of(tile, b, rows, K: tl.constexpr):
 
 
 @triton.jit
-def load_inputs(x, grid, rows, tile, b, i, K: tl.constexpr):
-    """Where a tile's rows b and inputs i lie in x; their positions t; and dt/dx."""
+def load_inputs(x, grid, domain, rows, tile, b, K: tl.constexpr):
+    """Where a tile's rows b and the domain's inputs lie in x, and their positions t."""
     first_row, in_rows = rows_of(tile, b, rows, K)
-    at = Inputs(first_row * K.I + (b * K.I + i), in_rows & (i < K.I), rows.to(tl.int64) * K.I)
-    t, gain = locate(tl.load(x + at.offsets, at.mask, 0.0), grid, i, K)
-    return at, t, gain
+    at = Inputs(first_row * K.I + (b * K.I + domain.i), in_rows & (domain.i < K.I), rows.to(tl.int64) * K.I)
+    return at, locate(tl.load(x + at.offsets, at.mask, 0.0), grid, domain, K)
 
 
 @triton.jit
@@ -65,11 +73,12 @@ def forward(x, s, table, rows, weight, out, tiles_per_part, PROFILE: tl.constexp
     y = tl.zeros((K.BLOCK_B, K.BLOCK_O), tl.float32)
     for input_tile in range(part * tiles_per_part, tl.minimum((part + 1) * tiles_per_part, tl.cdiv(K.I, K.BLOCK_I))):
         i = input_tile * K.BLOCK_I + tl.arange(0, K.BLOCK_I)
-        at, t, gain = load_inputs(x, grid, rows, row_tile, b, i[None, :], K)
+        domain = read_domain(grid, i[None, :], K)
+        at, t = load_inputs(x, grid, domain, rows, row_tile, b, K)
         if weight.dtype.element_ty.primitive_bitwidth == 16:
             t = in_product_layout(t)
         place = place_of(t, grid, K)
-        a, factor = coefficients_of_phi(channel_coefficients(s, at, channel, gain, K), place, grid, PROFILE, K)
+        a, factor = coefficients_of_phi(channel_coefficients(s, at, channel, domain.gain, K), place, grid, PROFILE, K)
         for g in range(K.G):
             psi = combination(a, PROFILE(place, g, factor, K.CONSTANTS, K.ORDER))
             w = load_weight(weight, o, i[:, None], g, K)
@@ -84,7 +93,8 @@ def input_grad(x, s, table, rows, weight, v, dx, ds, PROFILE: tl.constexpr, K: t
     input_tile, row_tile = split_index(tl.program_id(0), tl.cdiv(K.I, K.BLOCK_I))
     grid, b = read_grid(table, K), tl.arange(0, K.BLOCK_B)[:, None]
     i = input_tile * K.BLOCK_I + tl.arange(0, K.BLOCK_I)[None, :]
-    at, t, gain = load_inputs(x, grid, rows, row_tile, b, i, K)
+    domain = read_domain(grid, i, K)
+    at, t = load_inputs(x, grid, domain, rows, row_tile, b, K)
     place = place_of(in_product_layout(t), grid, K)
 
     total_dx = tl.zeros((K.BLOCK_B, K.BLOCK_I), tl.float32)
@@ -98,7 +108,7 @@ def input_grad(x, s, table, rows, weight, v, dx, ds, PROFILE: tl.constexpr, K: t
                 z = dot(v_tile, load_weight(weight, o[:, None], i, g, K), tl.zeros_like(total_dx), K)
                 phi = PROFILE(place, g, 1.0, K.CONSTANTS, K.ORDER)
                 sums, totals = add_scaled(sums, z, phi), add_scaled(totals, grid.normalised.to(tl.float32), phi)
-        total_dx += finish_channel(sums, totals, grid, gain, s, ds, at, channel, K)
+        total_dx += finish_channel(sums, totals, grid, domain.gain, s, ds, at, channel, K)
     if dx is not None:
         tl.store(dx + at.offsets, total_dx, at.mask)
 
@@ -114,7 +124,7 @@ def weight_grad(x, s, table, rows, v, out, tiles_per_part, PROFILE: tl.constexpr
     output_tile, summand = split_index(program, tl.cdiv(K.O, K.BLOCK_O))
     channel, part = split_index(summand, K.CHANNELS)
     grid, b, first_centre = read_grid(table, K), tl.arange(0, K.BLOCK_B), centre_tile * (K.GROUPS * K.BLOCK_G)
-    i = input_tile * K.BLOCK_I + tl.arange(0, K.BLOCK_I)[:, None]
+    domain = read_domain(grid, input_tile * K.BLOCK_I + tl.arange(0, K.BLOCK_I)[:, None], K)
     o = output_tile * K.BLOCK_O + tl.arange(0, K.BLOCK_O)[None, :]
 
     totals = ()
@@ -122,9 +132,9 @@ def weight_grad(x, s, table, rows, v, out, tiles_per_part, PROFILE: tl.constexpr
         totals = totals + (tl.zeros((K.BLOCK_G * K.BLOCK_I, K.BLOCK_O), tl.float32),)
     last_tile = tl.minimum((part + 1) * tiles_per_part, tl.cdiv(rows, K.BLOCK_B).to(tl.int32))
     for row_tile in range(part * tiles_per_part, last_tile):
-        at, t, gain = load_inputs(x, grid, rows, row_tile, b[None, :], i, K)
+        at, t = load_inputs(x, grid, domain, rows, row_tile, b[None, :], K)
         place = place_of(t, grid, K)
-        a, factor = coefficients_of_phi(channel_coefficients(s, at, channel, gain, K), place, grid, PROFILE, K)
+        a, factor = coefficients_of_phi(channel_coefficients(s, at, channel, domain.gain, K), place, grid, PROFILE, K)
         pointers, mask = output_tile_of(v, channel, rows, row_tile, b[:, None], o, K)
         v_tile, updated = tl.load(pointers, mask, 0.0), ()
         for group in tl.static_range(K.GROUPS):
@@ -150,9 +160,10 @@ def expand(x, s, table, rows, out, PROFILE: tl.constexpr, K: tl.constexpr):
     channel, row_tile = split_index(program, K.CHANNELS)
     grid, b = read_grid(table, K), tl.arange(0, K.BLOCK_B)[:, None]
     i = input_tile * K.BLOCK_I + tl.arange(0, K.BLOCK_I)[None, :]
-    at, t, gain = load_inputs(x, grid, rows, row_tile, b, i, K)
+    domain = read_domain(grid, i, K)
+    at, t = load_inputs(x, grid, domain, rows, row_tile, b, K)
     place, pointers = place_of(t, grid, K), feature_tile_of(out, channel, rows, row_tile, b, i, K)
-    a, factor = coefficients_of_phi(channel_coefficients(s, at, channel, gain, K), place, grid, PROFILE, K)
+    a, factor = coefficients_of_phi(channel_coefficients(s, at, channel, domain.gain, K), place, grid, PROFILE, K)
     for g in range(K.G):
         tl.store(pointers + g * K.STRIDE_G, combination(a, PROFILE(place, g, factor, K.CONSTANTS, K.ORDER)), at.mask)
 
@@ -163,7 +174,8 @@ def contract(x, s, table, rows, z, dx, ds, PROFILE: tl.constexpr, K: tl.constexp
     input_tile, row_tile = split_index(tl.program_id(0), tl.cdiv(K.I, K.BLOCK_I))
     grid, b = read_grid(table, K), tl.arange(0, K.BLOCK_B)[:, None]
     i = input_tile * K.BLOCK_I + tl.arange(0, K.BLOCK_I)[None, :]
-    at, t, gain = load_inputs(x, grid, rows, row_tile, b, i, K)
+    domain = read_domain(grid, i, K)
+    at, t = load_inputs(x, grid, domain, rows, row_tile, b, K)
     place, total_dx = place_of(t, grid, K), tl.zeros_like(t)
     for channel in range(K.CHANNELS):
         pointers = feature_tile_of(z, channel, rows, row_tile, b, i, K)
@@ -172,6 +184,6 @@ def contract(x, s, table, rows, z, dx, ds, PROFILE: tl.constexpr, K: tl.constexp
             phi = PROFILE(place, g, 1.0, K.CONSTANTS, K.ORDER)
             sums = add_scaled(sums, tl.load(pointers + g * K.STRIDE_G, at.mask, 0.0).to(tl.float32), phi)
             totals = add_scaled(totals, grid.normalised.to(tl.float32), phi)
-        total_dx += finish_channel(sums, totals, grid, gain, s, ds, at, channel, K)
+        total_dx += finish_channel(sums, totals, grid, domain.gain, s, ds, at, channel, K)
     if dx is not None:
         tl.store(dx + at.offsets, total_dx, at.mask)
