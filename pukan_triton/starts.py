@@ -53,7 +53,8 @@ def network_lines(grids: list[Grid], widths: list[int]) -> list[Lines]:
         share = 1.0 if index else 0.5 / hidden_reach(widths[0])
         lines.append(Lines(share * (hi - lo) / 2, (lo + hi) / 2))
     # A regression is most accurate from an almost flat start, while a classifier needs its classes to differ.
-    slope = min(0.5, 0.003 + 0.06 * (widths[-1] - 1))
+    # The deeper it is, the less: a steep last layer makes a deep stack unsteady.
+    slope = min(0.003 + 0.06 * (widths[-1] - 1), max(0.2, 1 / len(grids)), 0.5)
     return [*lines, Lines(slope * hidden_reach(widths[-3]) if lines else slope)]
 
 

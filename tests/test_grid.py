@@ -10,7 +10,8 @@ from torch.func import functional_call, stack_module_state, vmap
 from torch.optim.swa_utils import AveragedModel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pukan_triton import PUKAN, PUKANLayer, diagnose, pukan
+from bench.stand_ins import FastKANStandIn
+from pukan_triton import PUKAN, PUKANLayer, accelerate, diagnose, pukan
 from pukan_triton.back_ends import load
 from pukan_triton.back_ends.protocol import PLAIN
 from pukan_triton.bases import BASES
@@ -266,6 +267,31 @@ def test_features_are_differentiable_kernel_calls(backend, device, kernel_calls)
 
     assert_right(derivatives, PUKANLayer(3, 2, 7, backend=backend, device=device), torch.rand(20, 3, device=device))
     assert kernel_calls["expand"] and (kernel_calls["contract"] or backend == "reference")
+
+
+class OnDeviceWithoutFloat64(torch.Tensor):
+    """Stands for a tensor on MPS."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, args, kwargs)
+        if function is torch.Tensor.cpu:
+            return result.as_subclass(torch.Tensor)
+        assert getattr(result, "dtype", None) is not torch.float64, function
+        return result
+
+
+def test_fit_domain_makes_no_float64_on_the_inputs_device():
+    x = 5 + torch.rand(50, 2)
+    layer = PUKANLayer(2, 1).fit_domain(x.as_subclass(OnDeviceWithoutFloat64))
+    assert layer.domain == PUKANLayer(2, 1).fit_domain(x).domain and layer.grid_table.dtype == torch.float32
+
+
+@pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs MPS")
+def test_mps():
+    x = 5 + torch.rand(50, 2, device="mps")
+    assert PUKANLayer(2, 1, device="mps").fit_domain(x)(x).std() > 0
+    assert accelerate(FastKANStandIn(4, 3).to("mps")).swapped == [""]
 
 
 def test_costs_are_linear_in_the_centres():

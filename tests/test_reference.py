@@ -1,5 +1,7 @@
 """The reference against the paper's formula in 60-digit arithmetic, which shares no code with it."""
 
+import functools
+
 import mpmath as mp
 import pytest
 import torch
@@ -8,6 +10,8 @@ from pukan_triton.back_ends import reference
 from pukan_triton.bases import BASES
 from pukan_triton.functional import table_of
 from pukan_triton.grid import Grid
+
+from .accuracy import CAPS, assert_as_accurate
 
 
 def matern(factor, polynomial):
@@ -24,6 +28,7 @@ PROFILES = {
 }
 
 
+@functools.cache
 @mp.workdps(60)
 def oracle(x, grid, order):
     ((lo, hi),), count = grid.domain, grid.num_centers
@@ -38,9 +43,18 @@ def oracle(x, grid, order):
     return [float(mp.diff(lambda x, g=g: psi(x, g), beside, order, h=mp.mpf("1e-28"))) for g in range(count)]
 
 
+def test_a_wrong_reference_does_not_set_its_own_tolerance():
+    exact = torch.randn(100, dtype=torch.float64)
+    for dtype in CAPS:
+        with pytest.raises(AssertionError, match="exceeds"):
+            assert_as_accurate((1.2 * exact).to(dtype), (1.2 * exact).to(dtype), exact)
+
+
 @pytest.mark.parametrize("basis", BASES)
 @pytest.mark.parametrize("keywords", [{}, {"guard": 1e-12}, {"normalize": False}], ids=str)
-def test_features_and_derivatives_match_the_oracle(basis, keywords):
+@pytest.mark.parametrize("on_host", [True, False])  # the settings as Python values, or as tensors
+def test_features_and_derivatives_match_the_oracle(basis, keywords, on_host, monkeypatch):
+    monkeypatch.setattr(reference.modes, "is_on_host", lambda tensor: on_host)
     grid = Grid.create(1, 5, basis, 1.3 if BASES[basis].has_scale else None, (-1, 3), **keywords)
     points = [-1e20, -1e7, -7.5, -2.0, -1.0, 0.0, 0.37, 1.5, 3.0, 3.4, 4.0, 10.0, 1e7]
     x = torch.tensor(points, dtype=torch.float64).unsqueeze(1).requires_grad_()

@@ -1,10 +1,12 @@
 """The layer in standard PyTorch ops: the definition, the tests' oracle and the fallback."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import modes
 from ..bases.basis import Place
 from ..grid import GridTable, table
 from .protocol import REACH_IN_SCALES, REACH_OF_A_RATIO, Gradients, Terms, Wanted, channel_count, highest_order
@@ -22,30 +24,49 @@ def rows_to_lower(weight_shape: tuple[int, ...], dtype: torch.dtype) -> int | No
 
 def features(x: Tensor, grid: GridTable, order: int = 0) -> list[Tensor]:
     """psi and its derivatives in x up to `order`, each (*, I, G), in the table's dtype."""
-    values, basis, last = grid.values.detach(), grid.basis, grid.num_centers - 1
-    scale, guard = values[table.SCALE : table.BASIS].view(2, table.PIECES).sum(1)
-    normalised = values[table.NORMALISED] > table.TAKEN
-    guard = guard.where(normalised, 1.0)  # with no total in the denominator, this makes psi = phi
+    basis, last, (scale, guard, normalised) = grid.basis, grid.num_centers - 1, _settings(grid.values)
+    guard = _either(normalised, guard, 1.0)  # with no total in the denominator, this makes psi = phi
     is_ratio = guard == 0
 
     offset, width = _offset_and_width(x, grid)
     t = (offset / width * last).unsqueeze(-1)
-    reach = (REACH_IN_SCALES * scale).masked_fill(is_ratio, REACH_OF_A_RATIO[t.dtype])
+    reach = _either(is_ratio, REACH_OF_A_RATIO[t.dtype], REACH_IN_SCALES * scale)
     t = torch.where(t < -reach, -reach, torch.where(t > last + reach, last + reach, t))  # `clamp` hides NaN's gradient
     nearest, cell = t.detach().round().clamp(0, last), t.detach().floor() - (t == last).to(t.dtype)
-    place = Place(t, nearest.where(is_ratio, t), cell, scale, is_ratio)
+    place = Place(t, _either(is_ratio, nearest, t), cell, scale, is_ratio)
 
-    # Scale phi and the guard alike so that the larger is 1, or autograd's higher derivatives overflow in 1/guard.
-    shift = torch.maximum(basis.exponent(place, nearest).detach(), guard.log())
     g = torch.arange(grid.num_centers, dtype=t.dtype, device=x.device)
-    psi = basis.derivatives(place, g, torch.exp(basis.exponent(place, g) - shift), order)
-    total = [phi.sum(-1, keepdim=True) * normalised for phi in psi]
-    denominator = total[0] + torch.exp(guard.log() - shift)
-    for n in range(order + 1):  # Leibniz's rule on phi = psi * total
-        for k in range(n):
-            psi[n] = psi[n] - math.comb(n, k) * psi[k] * total[n - k]
-        psi[n] = psi[n] / denominator
+    exponent = basis.exponent(place, g)
+    if normalised is False:
+        psi = basis.derivatives(place, g, exponent.exp(), order)
+    else:
+        if is_ratio is not True:
+            # Scale phi and the guard alike so that the larger is 1, or autograd's higher derivatives overflow.
+            log_guard = (t.new_zeros(()) + guard).log()
+            shift = torch.maximum(basis.exponent(place, nearest).detach(), log_guard)
+            exponent, guard = exponent - shift, torch.exp(log_guard - shift)
+        psi = basis.derivatives(place, g, exponent.exp(), order)
+        total = [_either(normalised, phi.sum(-1, keepdim=True), 0.0) for phi in psi]
+        for n in range(order + 1):  # Leibniz's rule on phi = psi * total
+            for k in range(n):
+                psi[n] = psi[n] - math.comb(n, k) * psi[k] * total[n - k]
+            psi[n] = psi[n] / (total[0] + guard)
     return [psi[n] * (last / width.unsqueeze(-1)) ** n if n else psi[0] for n in range(order + 1)]
+
+
+def _settings(values: Tensor) -> tuple[Any, Any, Any]:
+    """The scale, guard and normalisation. As Python values they save work; a device or a recording needs tensors."""
+    if modes.is_on_host(values) and not modes.is_exported() and modes.current() != "traced":
+        header = table.header(values)
+        return header.scale, header.guard, header.normalize
+    scale, guard = values.detach()[table.SCALE : table.BASIS].view(2, table.PIECES).sum(1)
+    return scale, guard, values[table.NORMALISED] > table.TAKEN
+
+
+def _either(condition: Tensor | bool, if_true: Any, if_false: Any) -> Any:
+    if isinstance(condition, Tensor):
+        return torch.where(condition, if_true, if_false)
+    return if_true if condition else if_false
 
 
 def _offset_and_width(x: Tensor, grid: GridTable) -> tuple[Tensor, Tensor]:

@@ -29,8 +29,8 @@ class Place(NamedTuple):
     t: Tensor
     anchor: Tensor
     cell: Tensor  # the centre at or below t; at hi, the one before the last
-    scale: Tensor
-    is_ratio: Tensor
+    scale: Tensor | float
+    is_ratio: Tensor | bool
 
     def side(self, g: Tensor) -> Tensor:
         """+1 to the right of centre g, else -1. Autograd through `abs` would give 0 on the centre."""

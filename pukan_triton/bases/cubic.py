@@ -24,13 +24,14 @@ class Cubic(Basis):
 
     def derivatives(self, place: Place, g: Tensor, decay: Tensor, order: int) -> list[Tensor]:
         side, cells_away = place.side(g), (place.cell + 0.5 - g).abs()
+        distance = side * (place.t - g)
 
         def truncated_power(radius: int, power: int) -> Tensor:
             inside = cells_away < radius
-            return ((radius - side * (place.t - g)) * inside) ** power if power > 0 else inside.to(decay.dtype)
+            return ((radius - distance) * inside) ** power if power > 0 else inside.to(distance.dtype)
 
         splines = [truncated_power(2, 3 - n) - 4 * truncated_power(1, 3 - n) for n in range(order + 1)]
-        return [decay * (math.perm(3, n) / 6) * (-side) ** n * spline for n, spline in enumerate(splines)]
+        return [math.perm(3, n) / 6 * (-side * spline if n % 2 else spline) for n, spline in enumerate(splines)]
 
 
 CUBIC = Cubic("cubic", slot=4, lowest_scale=1.0, highest_order=2)

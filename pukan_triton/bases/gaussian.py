@@ -25,7 +25,7 @@ class Gaussian(Basis):
         phi, rate = [decay], 2 / place.scale**2
         for n in range(order):
             slope = rate * (g - place.anchor) * phi[n]
-            phi.append(slope - rate * n * ~place.is_ratio * phi[n - 1] if n else slope)
+            phi.append(slope - rate * n * (1 - 1 * place.is_ratio) * phi[n - 1] if n else slope)
         return phi
 
 

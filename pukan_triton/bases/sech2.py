@@ -20,11 +20,13 @@ class Sech2(Basis):
     def derivatives(self, place: Place, g: Tensor, decay: Tensor, order: int) -> list[Tensor]:
         q = torch.exp(-2 / place.scale * place.side(g) * (place.t - g))
         phi, tanh = [4 * decay / (1 + q) ** 2], [place.side(g) * (1 - q) / (1 + q)]
-        for n in range(order):  # Leibniz's rule on k' = -2 tanh k and on tanh' = 1 - tanh²
-            phi.append(-2 / place.scale * sum(math.comb(n, m) * tanh[m] * phi[n - m] for m in range(n + 1)))
-            tanh.append(
-                (int(n == 0) - sum(math.comb(n, m) * tanh[m] * tanh[n - m] for m in range(n + 1))) / place.scale
-            )
+
+        def of_product(a: list[Tensor], b: list[Tensor], n: int) -> Tensor:  # Leibniz's rule
+            return torch.stack([math.comb(n, m) * a[m] * b[n - m] for m in range(n + 1)]).sum(0)
+
+        for n in range(order):  # k' = -2 tanh k, and tanh' = 1 - tanh²
+            phi.append(-2 / place.scale * of_product(tanh, phi, n))
+            tanh.append((int(n == 0) - of_product(tanh, tanh, n)) / place.scale)
         return phi
 
 

@@ -1,6 +1,5 @@
 """A module that holds a grid in a buffer, beside the `weight` that goes with it."""
 
-import re
 from collections.abc import Callable
 from typing import Any, TypeGuard
 
@@ -10,13 +9,10 @@ from torch import Tensor, nn
 
 from .. import modes
 from ..bases import BASES
-from . import choosing, evidence, format1, table
+from . import choosing, evidence, format1, loading, table
 from .settings import Grid, Pairs
 from .table import GridTable, feature_dtype
 
-# The keys under which a state dict holds `weight`: plain, pruned, or parametrized.
-_WEIGHT_KEY = re.compile(r"weight(_orig|_g|_v)?|parametrizations\.weight\.original\d*")
-_NEWER_KEY = {"weight_g": "parametrizations.weight.original0", "weight_v": "parametrizations.weight.original1"}
 _SAMPLED = 256
 
 
@@ -193,7 +189,6 @@ class GridModule(nn.Module):
             self._register_grid(format1_grid, True, self.weight)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        """Weights mean nothing on another grid, so load both or neither, under strict=False too."""
         options, *_, errors = args
         try:
             format1.migrate_state_dict(state_dict, prefix)
@@ -206,29 +201,12 @@ class GridModule(nn.Module):
             super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _prepare_to_load(self, state_dict: dict[str, Any], prefix: str, assign: bool) -> None:
-        saved, weights = state_dict.get(prefix + "grid_table"), _weights(state_dict, prefix)
-        if saved is None:
-            if weights:
-                raise ValueError("missing, so the weight's grid is unknown; to set it alone, use layer.weight.copy_")
+        weight, key = loading.saved_weight(state_dict, prefix, self.state_dict()), prefix + "grid_table"
+        if weight is None or not modes.has_values(state_dict[key]):
             return
-        shapes, own_shapes = (
-            {key: tuple(weight.shape) for key, weight in found.items()}
-            for found in (weights, _weights(self.state_dict(), ""))
-        )
-        if shapes != own_shapes:
-            raise ValueError(f"it comes with {shapes or 'no weight'}, and the layer needs {own_shapes}")
-        if modes.has_values(saved):
-            saved = table.unrounded(saved, self.in_features)
-            grid = table.decode(saved, self.in_features, self.num_centers)
-            chosen = bool(saved[table.DOMAIN_CHOSEN] > 0)
-            like = next(iter(weights.values())) if assign else self.grid_table
-            dtype = feature_dtype(like.dtype)
-            table.entries_of(grid, self.in_features, dtype)  # raises if the domain does not fit
-            state_dict[prefix + "grid_table"] = table.usable(saved, dtype).to(like.device)
-            self.first_weights = (like if assign else self.first_weights).new_zeros(_SAMPLED)
-            self._remember(grid, chosen, state_dict[prefix + "grid_table"])
-
-
-def _weights(state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
-    own = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-    return {_NEWER_KEY.get(key, key): value for key, value in own.items() if _WEIGHT_KEY.fullmatch(key)}
+        saved, like = table.unrounded(state_dict[key], self.in_features), weight if assign else self.first_weights
+        grid = table.decode(saved, self.in_features, self.num_centers)
+        table.entries_of(grid, self.in_features, like.dtype)  # raises if the domain does not fit that dtype
+        state_dict[key] = table.usable(saved, feature_dtype(like.dtype)).to(like.device)
+        self.first_weights = self.first_weights.new_zeros(_SAMPLED, dtype=like.dtype, device=like.device)
+        self._remember(grid, bool(saved[table.DOMAIN_CHOSEN]), state_dict[key])

@@ -74,7 +74,7 @@ def choices(kernel: str, weight_shape: torch.Size, itemsize: int, products: str,
     block_o = min(max(16, triton.next_power_of_2(outputs)), 128 if is_light else 64)
     if kernel == "weight_grad":
         # Each group of 8 centres has an accumulator. More groups to a program repeat the denominators less often.
-        most, groups = min(3, (192 if is_light else 128 if plain else 96) // block_o), triton.cdiv(centres, 8)
+        most, groups = min(3, (192 if is_light else 96) // block_o), triton.cdiv(centres, 8)
         groups = triton.cdiv(groups, triton.cdiv(groups, most))
         return [Tile(32, 8, block_o, 4, 2, 8, groups), Tile(32, 8, 16, 4, 1, 8)]
     block_i = 32 if plain and itemsize == 2 and inputs > 16 else 16
