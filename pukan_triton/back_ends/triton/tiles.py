@@ -76,7 +76,8 @@ def choices(kernel: str, weight_shape: torch.Size, itemsize: int, products: str,
         # Each group of 8 centres has an accumulator. More groups to a program repeat the denominators less often.
         most, groups = min(3, (192 if is_light else 96) // block_o), triton.cdiv(centres, 8)
         groups = triton.cdiv(groups, triton.cdiv(groups, most))
-        return [Tile(32, 8, block_o, 4, 2, 8, groups), Tile(32, 8, 16, 4, 1, 8)]
+        block_i = 16 if groups == 1 and block_o >= 64 else 8  # a wide tile of v is worth sharing among more warps
+        return [Tile(32, block_i, block_o, block_i // 2, 2, 8, groups), Tile(32, 8, 16, 4, 1, 8)]
     block_i = 32 if plain and itemsize == 2 and inputs > 16 else 16
     first = Tile(128, block_i, block_o, 8, 2) if plain and block_o > 32 else Tile(64, block_i, block_o, 4, 2)
     return [first, Tile(64, 16, 16, 4, 1)]
