@@ -38,8 +38,6 @@ def refined(layers: Sequence[Layer], num_centers: int, x: Tensor | None, toleran
         raise ValueError("cannot refine weights that hold NaN or infinity")
     with without_autocast(layers[0].weight):
         copies, error = _best_copies(layers, num_centers, _probes(layers[0], x), min(_AIM, tolerance))
-    if not layers[0].domain_chosen:
-        copies[0].keep_domain()
     if not error <= tolerance:
         dtype = layers[0].weight.dtype
         cure = (
@@ -48,6 +46,8 @@ def refined(layers: Sequence[Layer], num_centers: int, x: Tensor | None, toleran
             else f"raise the tolerance, or try more centres, such as {2 * num_centers - 1}"
         )
         raise ValueError(f"{num_centers} centres keep the function only to {error:.1e}, not {tolerance:g}: {cure}")
+    if not layers[0].domain_chosen:
+        copies[0].keep_domain()
     return copies
 
 

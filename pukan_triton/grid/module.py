@@ -160,11 +160,11 @@ class GridModule(nn.Module):
 
     @torch.inference_mode(False)
     def _remember(self, grid: Grid, domain_chosen: bool, values: Tensor) -> None:
-        """What was last given, fitted or loaded, for when the buffer holds nothing. No call computes with it."""
+        """Keep what was last given, fitted or loaded, for `reset_parameters`, and forget what earlier calls saw."""
         self._starting_grid, self._starts_chosen, self._basis, self._verified = grid, domain_chosen, grid.basis, False
         self._last_call = None
-        self._watching, blank = not domain_chosen, values.new_zeros(evidence.ROWS, self.in_features)
-        self.register_buffer("grid_evidence", blank, persistent=False)
+        self._watching = not domain_chosen
+        self.register_buffer("grid_evidence", values.new_zeros(evidence.ROWS, self.in_features), persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Moves and casts. The table follows the device and float64, and is never rounded to a half type."""

@@ -48,13 +48,18 @@ def _output(model: nn.Module, batch: Batch, first_only: bool) -> list[Tensor]:
     return floats
 
 
+def _as_vector(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
 @torch.no_grad()
 def outputs(model: nn.Module, batches: list[Batch], first_only: bool) -> list[Tensor]:
     """Each floating-point output over all batches, as (values, columns); with `first_only`, only a tuple's first."""
 
     def joined(parts: tuple[Tensor, ...]) -> Tensor:
         widths = {part.shape[-1] if part.dim() > 1 else 1 for part in parts}
-        return torch.cat([part.flatten() for part in parts]).view(-1, max(widths) or 1 if len(widths) == 1 else 1)
+        columns = widths.pop() if len(widths) == 1 else 1  # a last axis that varies is not one of columns
+        return _as_vector(parts).view(-1, max(columns, 1))
 
     return [joined(parts) for parts in zip(*[_output(model, batch, first_only) for batch in batches], strict=True)]
 
@@ -79,10 +84,7 @@ def input_gradients(model: nn.Module, batches: list[Batch], first_only: bool) ->
             a.detach().clone().requires_grad_() if isinstance(a, Tensor) and a.is_floating_point() else a for a in batch
         )
         leaves = [argument for argument in batch if isinstance(argument, Tensor) and argument.requires_grad]
-        if (
-            not leaves
-            or not (y := torch.cat([leaf.flatten() for leaf in _output(model, batch, first_only)])).requires_grad
-        ):
+        if not leaves or not (y := _as_vector(_output(model, batch, first_only))).requires_grad:
             return None
         v = torch.randn(y.shape, generator=generator, device="cpu").to(y)
         gradients += [grad.flatten() for grad in torch.autograd.grad(y, leaves, v, materialize_grads=True)]
