@@ -59,8 +59,9 @@ def test_format_1_loads_with_a_parametrized_weight():
     ["unchecked", "trained", "fitted", "float64", "bfloat16", "pruned", "converted", "converted pykan", "accelerated"],
 )
 @pytest.mark.parametrize("backend", ["native"])
-def test_format_1_pickles_and_their_state_dicts_load_whole(name, kernel_calls):
-    saved = torch.load(DATA / "models_v1.pt", weights_only=False)
+@pytest.mark.parametrize("version", [1, 2])
+def test_earlier_pickles_and_their_state_dicts_load_whole(name, version, kernel_calls):
+    saved = torch.load(DATA / f"models_v{version}.pt", weights_only=False)
     model, state, y = (saved["cases"][name][key] for key in ("model", "state", "y"))
     x, state, new_state = saved["x"].to(y.dtype), copy.deepcopy(state), copy.deepcopy(model.state_dict())
     for source in (None, state, new_state):
