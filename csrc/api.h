@@ -6,7 +6,7 @@
 
 namespace pukan {
 
-constexpr int kMaxOrder = 3;
+constexpr int kMaxOrder = 5;
 constexpr int kPieces = 4;                                     // of a number in a grid table
 enum Route : Index { kDense, kEdges, kBand, kFlat, kStored };  // see the headers of these names
 

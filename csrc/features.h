@@ -65,7 +65,7 @@ void evaluate_with(Profile profile, const Plan& plan, Domain<T> domain, T* x, In
         }
       }
     };
-    centres_by(std::integral_constant<int, 4>());
+    if constexpr (Order < 4) centres_by(std::integral_constant<int, 4>());  // more would not fit in registers
     centres_by(std::integral_constant<int, 1>());
     total[0] = 1 / (total[0] + guard);
     PUKAN_UNROLL for (int n = 0; n <= Order; ++n)
@@ -74,7 +74,7 @@ void evaluate_with(Profile profile, const Plan& plan, Domain<T> domain, T* x, In
   if (!plan.normalize && Order == 0) return;
 
   for (Index r = 0; r < rows; r += kLanes<T>) {  // Leibniz's rule on phi = psi * total
-    constexpr T kBinomial[4][3] = {{}, {1}, {1, 2}, {1, 3, 3}};
+    constexpr T kBinomial[kMaxOrder + 1][kMaxOrder] = {{}, {1}, {1, 2}, {1, 3, 3}, {1, 4, 6, 4}, {1, 5, 10, 10, 5}};
     Vec<T> total[Order + 1];
     PUKAN_UNROLL for (int n = 0; n <= Order; ++n) total[n] = load(out.totals[n] + r);
     for (Index k = 0; k < window; ++k) {

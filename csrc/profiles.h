@@ -105,6 +105,7 @@ struct Cubic {
       const Vec<T> cells_away = side * (place.cell + T(0.5) - g);
       phi[3] = cells_away < 1 ? 3 * side : cells_away < 2 ? -side : 0 * place.t;
     }
+    for (int n = 4; n <= Order; ++n) phi[n] = 0 * place.t;
   }
 };
 
@@ -126,8 +127,15 @@ struct Sech2 {
     if (At::kIsRatio) exp2<T>(q);
     const Vec<T> inverse = 1 / (1 + q[0]), k = 4 * decay * inverse * inverse;
     const Vec<T> u = rate * place.side(g) * (q[0] - 1) * inverse;  // k' / k
-    const Vec<T> all[] = {k, k * u, k * (T(1.5) * u * u - rate * rate / 2), k * u * (3 * u * u - 2 * rate * rate)};
-    PUKAN_UNROLL for (int n = 0; n <= Order; ++n) phi[n] = all[n];
+    const Vec<T> u2 = u * u;
+    const T r2 = rate * rate;
+    const Vec<T> over_k[] = {splat<T>(1),
+                             u,
+                             T(1.5) * u2 - r2 / 2,
+                             u * (3 * u2 - 2 * r2),
+                             T(7.5) * u2 * (u2 - r2) + r2 * r2,
+                             u * (u2 * (T(22.5) * u2 - 30 * r2) + T(8.5) * r2 * r2)};
+    PUKAN_UNROLL for (int n = 0; n <= Order; ++n) phi[n] = k * over_k[n];
   }
 };
 

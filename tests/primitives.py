@@ -11,7 +11,8 @@ from pukan_triton.grid import Grid
 from .accuracy import assert_as_accurate
 
 SECOND_ORDER = ((0, 0), (1, 1), (2, 1), (2, 2))  # value, slope and curvature in one direction
-TERMS = [PLAIN, ((0, 1),), ((0, 2), (0, 1)), SECOND_ORDER]
+FOURTH_ORDER = ((0, 4), (0, 3))
+TERMS = [PLAIN, ((0, 1),), ((0, 2), (0, 1)), FOURTH_ORDER, SECOND_ORDER]
 ALL = Wanted(True, True, True)
 
 

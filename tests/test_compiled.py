@@ -9,7 +9,7 @@ from pukan_triton import PUKAN, PUKANLayer
 from pukan_triton.back_ends.triton import PACK_FROM_ROWS
 
 from .accuracy import exact_twin, reference_twin, value_and_gradients
-from .primitives import SECOND_ORDER, check_triton
+from .primitives import FOURTH_ORDER, SECOND_ORDER, check_triton
 
 pytestmark = [
     pytest.mark.skipif(triton.knobs.runtime.interpret, reason="needs a GPU or the simulator"),
@@ -43,6 +43,10 @@ def test_both_sides_of_the_wide_threshold_in_float32(rows, device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_derivatives_with_a_packed_weight(dtype, device):
     check_triton(device, PACK_FROM_ROWS, 3, 5, 4, SECOND_ORDER, dtype)
+
+
+def test_fifth_derivatives(device):
+    check_triton(device, 70, 3, 5, 7, FOURTH_ORDER)
 
 
 @pytest.mark.parametrize("rows", AROUND_PACKING)

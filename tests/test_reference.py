@@ -58,12 +58,12 @@ def test_features_and_derivatives_match_the_oracle(basis, keywords, on_host, mon
     grid = Grid.create(1, 5, basis, 1.3 if BASES[basis].has_scale else None, (-1, 3), **keywords)
     points = [-1e20, -1e7, -7.5, -2.0, -1.0, 0.0, 0.37, 1.5, 3.0, 3.4, 4.0, 10.0, 1e7]
     x = torch.tensor(points, dtype=torch.float64).unsqueeze(1).requires_grad_()
-    closed_form = reference.features(x, table_of(grid, 1, x), 4)
+    closed_form = reference.features(x, table_of(grid, 1, x), 5)
     weights = torch.randn(5, dtype=torch.float64)
     by_autograd = closed_form[0] @ weights
-    for order in range(5):
+    for order in range(6):
         if order:
-            (by_autograd,) = torch.autograd.grad(by_autograd.sum(), x, create_graph=True)
+            (by_autograd,) = torch.autograd.grad((by_autograd + 0 * x).sum(), x, create_graph=True)  # a cubic runs out
         expected = torch.tensor([[oracle(point, grid, order)] for point in points], dtype=torch.float64)
         torch.testing.assert_close(closed_form[order], expected, rtol=1e-12, atol=1e-12)
         torch.testing.assert_close(by_autograd, expected @ weights, rtol=1e-11, atol=1e-11)

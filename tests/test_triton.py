@@ -11,15 +11,16 @@ from pukan_triton.back_ends.triton import kernels, launch, tiles
 from pukan_triton.bases import BASES
 
 from .accuracy import value_and_gradients
-from .primitives import SECOND_ORDER, TERMS, check_triton
+from .primitives import FOURTH_ORDER, SECOND_ORDER, TERMS, check_triton
 
 pytestmark = [pytest.mark.usefixtures("poisoned"), pytest.mark.parametrize("backend", ["triton"])]
 
 
 @pytest.mark.parametrize("basis", BASES)
 @pytest.mark.parametrize("keywords", [{}, {"guard": 1e-12}, {"normalize": False}], ids=str)
-def test_every_basis_to_third_order(basis, keywords, device):
-    check_triton(device, 30, 3, 5, 7, SECOND_ORDER, basis=basis, **keywords)
+@pytest.mark.parametrize("terms", [SECOND_ORDER, FOURTH_ORDER], ids=["to third order", "to fifth order"])
+def test_every_basis(basis, keywords, terms, device):
+    check_triton(device, 30, 3, 5, 7, terms, basis=basis, **keywords)
 
 
 @pytest.mark.parametrize("terms", TERMS, ids=str)

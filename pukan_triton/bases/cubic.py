@@ -31,7 +31,7 @@ class Cubic(Basis):
             return ((radius - distance) * inside) ** power if power > 0 else inside.to(distance.dtype)
 
         splines = [truncated_power(2, 3 - n) - 4 * truncated_power(1, 3 - n) for n in range(order + 1)]
-        return [math.perm(3, n) / 6 * (-side * spline if n % 2 else spline) for n, spline in enumerate(splines)]
+        return [math.perm(3, n) / 6 * ((-side) ** n * spline if n else spline) for n, spline in enumerate(splines)]
 
 
 CUBIC = Cubic("cubic", slot=4, lowest_scale=1.0, highest_order=2)

@@ -13,7 +13,7 @@ from .fused import contract, expand
 
 __all__ = ["KERNEL_ORDERS", "contract", "expand", "forward", "gradients", "obstacle", "rows_to_lower"]
 
-KERNEL_ORDERS = 4
+KERNEL_ORDERS = 6
 WIDE = WideRoute(fused, chunk=2**22)
 _MULTIPLIES_BFLOAT16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 

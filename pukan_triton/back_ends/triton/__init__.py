@@ -12,7 +12,7 @@ from .launch import contract, expand
 
 __all__ = ["KERNEL_ORDERS", "contract", "expand", "forward", "gradients", "obstacle", "rows_to_lower"]
 
-KERNEL_ORDERS = 4
+KERNEL_ORDERS = 6
 WIDE = WideRoute(launch, chunk=2**25)
 PACK_FROM_ROWS = 2048  # below this, a launch that repacks the weight costs more than strided loads do
 

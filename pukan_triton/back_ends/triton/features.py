@@ -3,6 +3,7 @@
 Derivatives travel as tuples indexed by order. `K` is the kernel's `launch.Constants`.
 """
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -116,7 +117,7 @@ def times_gain(in_t, gain):
 
 @triton.constexpr_function
 def binomial(n, m):
-    return ((1,), (1, 1), (1, 2, 1), (1, 3, 3, 1))[n][m]
+    return math.comb(n, m)
 
 
 @triton.jit

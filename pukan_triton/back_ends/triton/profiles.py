@@ -67,6 +67,8 @@ def cubic(place, g, factor, CONSTANTS: tl.constexpr, ORDER: tl.constexpr):
         factor * side * (2 * inner * inner - 0.5 * outer * outer),
         factor * (outer - 4 * inner),
         factor * side * tl.where(cells_away < 1, 3.0, tl.where(cells_away < 2, -1.0, 0 * place.t)),
+        factor * 0 * distance,
+        factor * 0 * distance,
     )
 
 
@@ -77,4 +79,12 @@ def sech2(place, g, factor, CONSTANTS: tl.constexpr, ORDER: tl.constexpr):
     inverse = 1 / (1 + q)
     k = 4 * factor * tl.exp2((rate * -LOG2_E) * further_than_anchor(place, g)) * inverse * inverse
     u = rate * side * (q - 1) * inverse  # k' / k
-    return k, k * u, k * (1.5 * u * u - 0.5 * rate * rate), k * u * (3 * u * u - 2 * rate * rate)
+    u2, r2 = u * u, rate * rate
+    return (
+        k,
+        k * u,
+        k * (1.5 * u2 - 0.5 * r2),
+        k * u * (3 * u2 - 2 * r2),
+        k * (7.5 * u2 * (u2 - r2) + r2 * r2),
+        k * u * (u2 * (22.5 * u2 - 30 * r2) + 8.5 * r2 * r2),
+    )
