@@ -16,18 +16,17 @@ _captured: dict[int, Tensor] = {}  # tables that a CUDA graph reads, which must 
 
 
 def formula(
-    x: Any,
+    x: Tensor,
     norm: Callable | None,
     edges: Callable,
     activation: Callable | None,
     base_weight: Tensor | None,
     bias: Tensor | None,
-    linear: Callable = F.linear,
-) -> Any:
-    """A whole layer: edges(norm(x)) + base_weight @ activation(x) + bias, for tensors and for jets."""
+) -> Tensor:
+    """A whole layer: edges(norm(x)) + base_weight @ activation(x) + bias."""
     y = edges(x if norm is None else norm(x))
     if activation is not None and base_weight is not None:
-        return linear(activation(x.clone() if getattr(activation, "inplace", False) else x), base_weight, bias) + y
+        return F.linear(activation(x.clone() if getattr(activation, "inplace", False) else x), base_weight, bias) + y
     return y if bias is None else y + bias.to(y.dtype)
 
 

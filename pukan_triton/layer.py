@@ -96,7 +96,8 @@ class PUKANLayer(GridModule):
 
     def _sum_edges(self, z: Tensor) -> Tensor:
         weight = self._parameters.get("weight")  # a tenth of the time of `self.weight`, and absent if parametrized
-        return ops.apply(z, self.weight if weight is None else weight, self.table_for_call(z), self.backend)
+        grid = self.table_for_call(z if type(z) is Tensor else ops.as_data(z))
+        return ops.apply(z, self.weight if weight is None else weight, grid, self.backend)
 
     def backend_for(self, x: Tensor) -> str:
         """The name of the back end that a call on x would use."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeVar, cast
@@ -12,6 +13,7 @@ from torch.autograd import forward_ad
 
 Mode = Literal["eager", "traced", "plain ops"]
 Function = TypeVar("Function", bound=Callable)
+Subclass = TypeVar("Subclass", bound=Tensor)
 Number = TypeVar("Number", int, float)
 
 _ORDINARY = (Tensor, nn.Parameter)
@@ -140,21 +142,55 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(own or nn.modules.module._has_any_global_hook())
 
 
-def is_stock(module: object, kind: type[nn.Module]) -> bool:
-    """Whether calling `module` runs `kind`'s own forward and nothing else."""
-    return (
-        isinstance(module, kind)
-        and type(module).forward is kind.forward
-        and "forward" not in module.__dict__
-        and not has_hooks(module)
-    )
+def may_be_in_custom_function() -> bool:
+    """Whether the `forward` of an autograd Function may be running. Unlike `no_grad`, it turns forward-mode AD off."""
+    return not (torch.is_grad_enabled() if torch.compiler.is_dynamo_compiling() else torch._C._is_fwd_grad_enabled())
 
 
-@contextlib.contextmanager
-def uncompiled() -> Iterator[None]:
+def without_memory(kind: type[Subclass], like: Tensor) -> Subclass:
+    """An instance of a tensor subclass that has a shape, a dtype and a device, and no values."""
+    return Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=like.device)
+
+
+class _Uncompiled:
+    """The compiler's stance belongs to the process, so the first thread to enter sets it and the last restores it."""
+
+    def __init__(self) -> None:
+        self.lock, self.users, self.stance = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if not self.users and "torch._dynamo" in sys.modules:
+                self.stance.enter_context(torch.compiler.set_stance("force_eager"))
+            self.users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self.lock:
+            self.users -= 1
+            if not self.users:
+                self.stance.close()
+
+
+_UNCOMPILED = _Uncompiled()
+
+
+def uncompiled() -> contextlib.AbstractContextManager[None]:
     """Run compiled modules eagerly: compiled code ignores new hooks, and has no double backward."""
-    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext():
-        yield
+    return _UNCOMPILED
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, without the second that importing the compiler takes."""
+    disabled = torch._disable_dynamo(function)
+
+    def call(*args: Any) -> Any:
+        return disabled(*args) if "torch._dynamo" in sys.modules else function(*args)
+
+    return cast(Function, call)
+
+
+def break_graph(reason: str) -> None:
+    torch._dynamo.graph_break(msg=reason)
 
 
 @contextlib.contextmanager

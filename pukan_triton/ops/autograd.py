@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import back_ends, modes
-from ..back_ends.protocol import Backend, Gradients, Terms, Wanted, empty_gradients, highest_order, output_shape
+from ..back_ends.protocol import PLAIN, Backend, Gradients, Terms, Wanted, empty_gradients, highest_order, output_shape
 from ..bases import BASES
 from ..grid import GridTable, table
 
@@ -60,7 +60,7 @@ def gradients(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, call: Call
 
 
 def features(x: Tensor, call: Call, dtype: torch.dtype) -> Tensor:
-    """dT/dz of the plain layer: psi, (B, I, G)."""
+    """psi⁽ⁿ⁾ for the call's one term (0, n): (B, I, G)."""
     if x.numel() and _mode(call, False, x) == "eager":
         return _Features.apply(x, call, dtype)
     return _run_expand(_STANDARD_OPS, x, call, dtype)
@@ -87,8 +87,12 @@ def _run_gradients(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, call:
 
 def _run_expand(backend: Backend, x: Tensor, call: Call, dtype: torch.dtype) -> Tensor:
     out = x.new_empty((*x.shape, call.grid.num_centers), dtype=dtype)
-    backend.expand(x, None, call.grid, call.terms, out.unsqueeze(0))
+    backend.expand(x, _unit_factors(x, call), call.grid, call.terms, out.unsqueeze(0))
     return out
+
+
+def _unit_factors(x: Tensor, call: Call) -> Tensor | None:
+    return None if call.terms == PLAIN else x.new_ones(1, *x.shape)
 
 
 # The derivative rules.
@@ -192,9 +196,11 @@ class _Features(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         (x,), (z,), call = ctx.saved_tensors, grads, ctx.call
-        on_kernels = not torch.is_grad_enabled() and _mode(call, True, z) == "eager"
-        backend = back_ends.load(call.backend) if on_kernels else _STANDARD_OPS
-        dx, _ = backend.contract(x, None, z.unsqueeze(0), call.grid, call.terms, Wanted(x=True, weight=False, s=False))
+        if torch.is_grad_enabled() or _mode(call, True, z) != "eager":
+            slopes = features(x, call._replace(terms=((0, highest_order(call.terms) + 1),)), call.grid.values.dtype)
+            return (z * slopes).sum(-1).to(x.dtype), None, None
+        wanted, s = Wanted(x=True, weight=False, s=False), _unit_factors(x, call)
+        dx, _ = back_ends.load(call.backend).contract(x, s, z.unsqueeze(0), call.grid, call.terms, wanted)
         return dx, None, None
 
 

@@ -1,5 +1,8 @@
 """From tensors as users pass them to a primitive's call: argument checks, autocast and leading dimensions."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -10,6 +13,19 @@ from . import autograd
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 MAX_FEATURES = 2**24  # inputs or outputs
+
+
+class StandIn(Tensor):
+    """A tensor whose `__torch_function__` takes over `apply_terms`, `features` and `as_data` too."""
+
+
+def _handed_over(function: Callable, stand_in: StandIn, *args: Any) -> Any:
+    return type(stand_in).__torch_function__(function, (), args)
+
+
+def as_data(x: Tensor) -> Tensor | None:
+    """The values that a layer may choose its domain from. A stand-in has none outside training."""
+    return _handed_over(as_data, x, x) if isinstance(x, StandIn) else x
 
 
 def apply(x: Tensor, weight: Tensor, grid: GridTable, backend: str) -> Tensor:
@@ -23,6 +39,8 @@ def apply(x: Tensor, weight: Tensor, grid: GridTable, backend: str) -> Tensor:
 
 def apply_terms(x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, terms: Terms, backend: str) -> Tensor:
     """The `forward` primitive on rows x, checked and under autocast's rules."""
+    if type(x) is not Tensor and isinstance(x, StandIn):
+        return _handed_over(apply_terms, x, x, weight, s, grid, terms, backend)
     call, dtype = _checked_call(x, weight, grid, terms, backend)
     if dtype == weight.dtype:
         return autograd.forward(x, weight, s, call)
@@ -33,9 +51,11 @@ def apply_terms(x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, te
     return autograd.forward(x, weight.to(dtype), s, call)
 
 
-def features(x: Tensor, weight: Tensor, grid: GridTable, backend: str) -> Tensor:
-    """psi at x, (*, I, G), in the dtype in which they would meet the weight."""
-    call, dtype = _checked_call(x, weight, grid, PLAIN, backend)
+def features(x: Tensor, weight: Tensor, grid: GridTable, backend: str, order: int = 0) -> Tensor:
+    """psi at x or its derivative of that order, (*, I, G), in the dtype in which they would meet the weight."""
+    if isinstance(x, StandIn):
+        return _handed_over(features, x, x, weight, grid, backend, order)
+    call, dtype = _checked_call(x, weight, grid, ((0, order),) if order else PLAIN, backend)
     return autograd.features(x.reshape(-1, x.shape[-1]), call, dtype).view(*x.shape, grid.num_centers)
 
 

@@ -1,21 +1,21 @@
 """A model's value, gradient and second derivatives in one forward sweep."""
 
-import functools
+import operator
+import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import modes, ops
-from ..functional import formula
-from ..layer import PUKANLayer
-from ..network import PUKAN
-from .activations import rule_for
+from .. import modes
+from .by_autograd import jet_by_autograd
+from .carrier import Carrier, Sweep, carry
+from .jet import Jet, NoRule, Request, as_columns
 
 Step = Callable[[Tensor], Tensor]
+
+_reported: set[str] = set()
 
 
 class Derivatives(NamedTuple):
@@ -24,131 +24,147 @@ class Derivatives(NamedTuple):
     second: Tensor  # (N, O, d): d²u/dx_k², with no mixed terms
     laplacian: Tensor  # (N, O): the sum of `second` over all d inputs
 
-
-@dataclass
-class _Jet:
-    value: Tensor  # (N, width)
-    first: Tensor  # (d, N, width)
-    second: Tensor | None  # (d, N, width), or None for zeros
-
     @property
-    def dtype(self) -> torch.dtype:
-        return self.value.dtype
-
-    def __add__(self, other: "_Jet | Tensor") -> "_Jet":
-        if isinstance(other, Tensor):  # a constant
-            return _Jet(self.value + other, self.first, self.second)
-        assert self.second is not None and other.second is not None  # both have been through a curve
-        return _Jet(self.value + other.value, self.first + other.first, self.second + other.second)
+    def hessian(self) -> Tensor:
+        raise AttributeError("mixed derivatives are computed on request: call derivatives(model, x, hessian=True)")
 
 
-def derivatives(model: Step | Sequence[Step], x: Tensor) -> Derivatives:
-    """The model's output at the points x, (N, d), and its derivatives in x. All can be trained on.
+class WithHessian(NamedTuple):
+    value: Tensor
+    gradient: Tensor
+    second: Tensor
+    laplacian: Tensor
+    hessian: Tensor  # (N, O, d, d)
 
-    A layer, a `PUKAN`, or a sequence of those, `nn.Linear`s and common elementwise activations is swept once, with one
-    kernel call for each layer. Any other model goes through autograd, and must treat its rows independently.
+
+class LaplacianAlone(NamedTuple):
+    value: Tensor
+    gradient: Tensor
+    laplacian: Tensor
+
+
+def derivatives(
+    model: Step | Sequence[Step], x: Tensor, *, hessian: bool = False, laplacian: bool | Sequence[int] = False
+) -> Any:
+    """The model's output at the points x, and its derivatives in x. All can be trained on.
+
+    The model is called once, on a tensor that carries the derivatives along, with one kernel call for each layer.
+    If an op has no rule for that, a warning names it, and the model is called again for autograd.
     Autocast is off inside: second derivatives do not survive half precision.
+
+    Args:
+        model: a module or function from (N, d) to (N, O) or (N,), or a sequence of them to apply in turn.
+            Each row of its output must depend on that row of x alone.
+        x: the points, (N, d).
+        hessian: also compute the mixed second derivatives.
+        laplacian: True, or the indices of the inputs to sum over, computes the Laplacian without its separate terms.
+            That is faster for many inputs. With `hessian`, it only chooses the inputs.
+
+    Returns:
+        A named tuple of `value` (N, O), `gradient` (N, O, d), `second` (N, O, d) and `laplacian` (N, O).
+        `hessian=True` adds `hessian` (N, O, d, d), and `laplacian` by itself leaves `second` out.
     """
     if not isinstance(x, Tensor) or not x.is_floating_point():
         raise TypeError(f"x must be a floating-point tensor; got {getattr(x, 'dtype', type(x).__name__)}")
-    if x.dim() != 2:
+    if x.dim() != 2 or x.shape[1] == 0:
         raise ValueError(f"x must have shape (points, inputs); got {tuple(x.shape)}")
-    steps = _steps(model)
-    lowered = modes.autocast_dtype(x) is not None
-    if lowered and x.dtype in (torch.bfloat16, torch.float16):
+    steps, d = _steps(model), modes.fixed(x.shape[1])
+    chosen = _chosen_inputs(laplacian, d)
+    left = [i for i in range(d) for _ in range(i, d)] if hessian else chosen
+    right = [j for i in range(d) for j in range(i, d)] if hessian else chosen
+    request = Request(x.shape[0], d, left, right, summed=laplacian is not False and not hessian)
+
+    if modes.autocast_dtype(x) is not None and x.dtype in (torch.bfloat16, torch.float16):
         x = x.float()
     with modes.without_autocast(x):
-        if all(_can_sweep(step) for step in steps):
-            jet = _sweep(steps, x)
-        elif torch.compiler.is_compiling():  # compiled code has no double backward
-            jet = torch.compiler.disable(_by_autograd)(steps, x)
-        else:
-            jet = _by_autograd(steps, x)
-    second = torch.zeros_like(jet.first) if jet.second is None else jet.second
-    return Derivatives(jet.value, jet.first.permute(1, 2, 0), second.permute(1, 2, 0), second.sum(0))
+        jet = _jet(steps, x if torch.is_grad_enabled() else x.detach(), request)
+
+    value, gradient = jet.value, jet.full(jet.first).contiguous().permute(1, 2, 0)
+    second = value.new_zeros(request.channels, *value.shape) if jet.second is None else jet.full(jet.second)
+    if request.summed:
+        return LaplacianAlone(value, gradient, second.squeeze(0).contiguous())
+    if not hessian:
+        return Derivatives(value, gradient, second.contiguous().permute(1, 2, 0), second.sum(0))
+    channel_of = {pair: channel for channel, pair in enumerate(zip(left, right, strict=True))}
+    matrix = second[[channel_of[min(i, j), max(i, j)] for i in range(d) for j in range(d)]].permute(1, 2, 0)
+    diagonal = second[[channel_of[k, k] for k in range(d)]]
+    return WithHessian(value, gradient, diagonal.permute(1, 2, 0), diagonal[chosen].sum(0), matrix.unflatten(2, (d, d)))
 
 
 def _steps(model: Any) -> list[Step]:
-    if isinstance(model, list | tuple | nn.ModuleList) or modes.is_stock(model, nn.Sequential):
+    if isinstance(model, list | tuple | nn.ModuleList):
         return [step for part in model for step in _steps(part)]
-    if (
-        isinstance(model, nn.Module) and "_orig_mod" in model._modules and not modes.has_hooks(model)
-    ):  # torch.compile's wrapper
-        return _steps(model._orig_mod)
     if not callable(model):
         raise TypeError(f"model must be a module, a function or a sequence of them; got {type(model).__name__}")
     return [model]
 
 
-def _can_sweep(step: Any) -> bool:
-    if modes.is_stock(step, PUKAN):
-        return all(_can_sweep(layer) for layer in step.layers)
-    if modes.is_stock(step, PUKANLayer):
-        return step.base_activation is None or rule_for(step.base_activation) is not None
-    return modes.is_stock(step, nn.Linear) or rule_for(step) is not None
+def _chosen_inputs(laplacian: Any, d: int) -> list[int]:
+    if isinstance(laplacian, bool):
+        return list(range(d))
+    if not isinstance(laplacian, list | tuple | range) or any(isinstance(k, bool | float) for k in laplacian):
+        raise TypeError(f"laplacian must be True, False or a list of input indices; got {laplacian!r}")
+    chosen = sorted({modes.fixed(operator.index(k)) % d for k in laplacian if -d <= k < d})
+    if not chosen or len(chosen) != len(laplacian):
+        raise ValueError(f"laplacian must list one or more distinct inputs, of the {d} that x has; got {laplacian!r}")
+    return chosen
 
 
-def _sweep(steps: list[Step], x: Tensor) -> _Jet:
-    rows, d = x.shape
-    jet = _Jet(x, torch.eye(d, dtype=x.dtype, device=x.device).unsqueeze(1).expand(d, rows, d), None)
-    return functools.reduce(_through, steps, jet)
+def _jet(steps: list[Step], x: Tensor, request: Request) -> Jet:
+    if torch.compiler.is_dynamo_compiling():
+        try:  # at a graph break in here, the compiler leaves this whole function to Python
+            if isinstance(x, Carrier):  # the compiler hides one sweep's ops from the other
+                raise NoRule("a call of `derivatives` inside another")
+            return _swept(steps, x, request)
+        except NoRule as cause:
+            modes.break_graph(f"derivatives has no rule for {cause.args[0]}, and compiled code has no double backward")
+    return _eager_jet(steps, x, request)
 
 
-def _through(jet: _Jet, step: Any) -> _Jet:
-    if isinstance(step, PUKAN):
-        return functools.reduce(_through, step.layers, jet)
-    if isinstance(step, PUKANLayer):
-        edges = functools.partial(_through_edges, layer=step)
-        activation = functools.partial(_through_elementwise, activation=step.base_activation)
-        return formula(jet, None, edges, activation, step.base_weight, step.bias, _through_linear)
-    if isinstance(step, nn.Linear):
-        return _through_linear(jet, step.weight, step.bias)
-    return _through_elementwise(jet, step)
-
-
-def _through_edges(jet: _Jet, layer: PUKANLayer) -> _Jet:
-    """The chain rule as channels: psi, then psi' * first, then psi'' * first² + psi' * second."""
-    d = jet.first.shape[0]
-    factors = [torch.ones_like(jet.value).unsqueeze(0), jet.first, jet.first.square()]
-    terms = [(0, 0), *[(1 + k, 1) for k in range(d)], *[(1 + d + k, 2) for k in range(d)]]
-    if jet.second is not None:
-        factors.append(jet.second)
-        terms += [(1 + d + k, 1) for k in range(d)]
-    grid = layer.table_for_call(jet.value)
-    y = ops.apply_terms(jet.value, layer.weight, torch.cat(factors), grid, tuple(terms), layer.backend)
-    value, first, second = y.split([1, d, d])
-    return _Jet(value.squeeze(0), first, second)
-
-
-def _through_linear(jet: _Jet, weight: Tensor, bias: Tensor | None) -> _Jet:
-    second = None if jet.second is None else F.linear(jet.second, weight)
-    return _Jet(F.linear(jet.value, weight, bias), F.linear(jet.first, weight), second)
-
-
-def _through_elementwise(jet: _Jet, activation: Any) -> _Jet:
-    rule = rule_for(activation)
-    assert rule is not None
-    value, slope, curvature = rule(jet.value)
-    second = curvature * jet.first.square()
-    return _Jet(value, slope * jet.first, second if jet.second is None else second + slope * jet.second)
-
-
-def _by_autograd(steps: list[Step], x: Tensor) -> _Jet:
-    def slopes(column: Tensor) -> Tensor:
-        if not column.requires_grad:
-            return torch.zeros_like(points)
-        return torch.autograd.grad(column.sum(), points, create_graph=True, materialize_grads=True)[0]
-
-    trainable = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.enable_grad(), modes.uncompiled():
-        points = x.clone().requires_grad_()
-        value = functools.reduce(lambda hidden, step: step(hidden), steps, points.clone())
-        if not isinstance(value, Tensor) or value.dim() not in (1, 2) or len(value) != len(x):
-            raise ValueError(f"the model must return ({len(x)}, outputs); got {getattr(value, 'shape', type(value))}")
-        value = value if value.dim() == 2 else value.unsqueeze(1)
-        by_output = [slopes(column) for column in value.unbind(1)]
-        first = torch.stack([gradient.T for gradient in by_output], dim=2)
-        second = torch.stack(
-            [torch.stack([slopes(gradient[:, k])[:, k] for k in range(x.shape[1])]) for gradient in by_output], dim=2
+@modes.never_compiled
+def _eager_jet(steps: list[Step], x: Tensor, request: Request) -> Jet:
+    with modes.uncompiled():
+        try:
+            return _swept(steps, x, request)
+        except (RuntimeError, TypeError, AttributeError) as error:  # if the model is at fault, it raises again below
+            cause = str(error) if isinstance(error, NoRule) else f"the code that raised {error!r}"
+        jet = jet_by_autograd(steps, x, request, cause)
+    if cause not in _reported:
+        _reported.add(cause)
+        warnings.warn(
+            f"derivatives has no rule for {cause}, as this model uses it. The results come from autograd, "
+            "which is several times slower.",
+            stacklevel=1,
         )
-    return _Jet(value, first, second) if trainable else _Jet(value.detach(), first.detach(), second.detach())
+    return jet
+
+
+def _swept(steps: list[Step], x: Tensor, request: Request) -> Jet:
+    outer = x.cargo.sweep if isinstance(x, Carrier) else None
+    sweep = Sweep(torch.is_grad_enabled(), outer)
+    # Either of these turns gradients on, even if none is needed, so that a `no_grad` inside the model shows.
+    with torch.enable_grad() if torch.compiler.is_dynamo_compiling() else torch.inference_mode(False):
+        slopes = torch.eye(request.inputs, dtype=x.dtype, device=x.device).unsqueeze(1)
+        points = Jet(x.clone(), slopes, None, (1 if request.points > 1 else 0, 0), request)
+        y: Any = carry(sweep, points.value, points)
+        try:
+            for step in steps:
+                y = step(y)
+        except RuntimeError:
+            if sweep.ended_by is None:
+                raise
+        finally:
+            sweep.is_running = False
+    if sweep.ended_by is not None:
+        raise NoRule(sweep.ended_by)
+    if not (isinstance(y, Carrier) and y.cargo.sweep is sweep):  # it does not depend on x
+        value = as_columns(y, request.points)
+        value = value if sweep.trainable else value.detach()
+        return Jet(value, value.new_zeros(request.inputs, 1, 1), None, points.rows, request)
+    jet = y.cargo.checked_jet()
+    if isinstance(jet, str):
+        raise NoRule(jet)
+    value = as_columns(jet.value, request.points)
+    if any(jet.rows[1:]):
+        raise NoRule("an output whose columns are the points")
+    return jet if value is jet.value else jet.mapped(value, points.rows, lambda part: part.unsqueeze(2))

@@ -1,0 +1,261 @@
+"""The tensor that a model receives in a sweep: every op on it is handed to a rule, which carries its derivatives.
+
+An op with no rule gives a value whose derivatives are lost. That matters only if the value reaches the model's output,
+so a hook or an assertion may compute what it likes. An op that could hide the loss ends the sweep at once.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import modes, ops
+from .jet import Jet, NoRule
+from .rules import CONSTANTS, RULES, VIEWS, name_of
+
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+_IN_PLACE_KEYWORDS = ("inplace", "out")
+_CANNOT_VARY = (bool, int, float, str, Tensor, torch.dtype, torch.device, torch.SymInt, torch.SymBool)
+_NOT_A_NUMBER = torch.tensor(float("nan"), device="cpu", requires_grad=True)
+
+
+@dataclass(eq=False)
+class Sweep:
+    """One call of a model."""
+
+    trainable: bool
+    outer: "Sweep | None"  # the sweep that the points come from, if `derivatives` is called inside a model
+    is_running: bool = True
+    ended_by: str | None = None
+
+    def end(self, cause: str) -> NoRule:
+        self.ended_by = self.ended_by or cause  # kept here too, since the model may catch the exception
+        return NoRule(cause)
+
+    def is_inside(self, other: "Sweep") -> bool:
+        return self is other or (self.outer is not None and self.outer.is_inside(other))
+
+
+@dataclass(eq=False)
+class Memory:
+    """What views of one tensor share. An in-place op gives its target a new jet, which the other views do not see."""
+
+    writes: int = 0
+    has_plain_view: bool = False
+
+
+@dataclass(eq=False)
+class Cargo:
+    sweep: Sweep
+    value: Tensor
+    jet: Jet | str  # or the op at which the derivatives were lost
+    memory: Memory
+    writes_seen: int
+
+    def checked_jet(self) -> Jet | str:
+        if self.writes_seen != self.memory.writes:
+            raise self.sweep.end("an in-place change of a view")
+        return self.jet
+
+
+class Carrier(ops.StandIn):
+    cargo: Cargo
+
+    @classmethod
+    def __torch_function__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _intercepted(op, args, kwargs or {})
+
+
+class _EagerCarrier(Carrier):
+    """It has no memory, so code that does not go through Python cannot read the value and drop the derivatives."""
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        cargoes = _cargoes([*args, *(kwargs or {}).values()])
+        if live := [cargo for cargo in cargoes if cargo.sweep.is_running]:
+            raise live[0].sweep.end("TorchScript, torch.func or a C++ extension")
+        return op(*_mapped(_unwrapped, args), **_mapped(_unwrapped, kwargs or {}))
+
+
+def carry(sweep: Sweep, value: Tensor, jet: Jet | str, memory: Memory | None = None) -> Carrier:
+    if isinstance(jet, Jet) and value.dtype != jet.first.dtype:  # a constant has promoted it
+        jet = jet.mapped(value, jet.rows, lambda part: part.to(value.dtype))
+    if value.is_complex() and isinstance(jet, Jet):
+        jet = "complex numbers"
+    if torch.compiler.is_dynamo_compiling():
+        # The compiler cannot trace a tensor with no memory. It would not notice a custom Function whose inputs need
+        # no gradient.
+        carrier = _NOT_A_NUMBER.to(value.device, value.dtype).expand(value.shape).as_subclass(Carrier)
+    else:
+        carrier = modes.without_memory(_EagerCarrier, value)
+    memory = memory or Memory()
+    carrier.cargo = Cargo(sweep, value, jet, memory, memory.writes)
+    return carrier
+
+
+def _mapped(function: Callable, tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _mapped(function, branch) for key, branch in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)([_mapped(function, branch) for branch in tree])
+    return function(tree)
+
+
+def _cargoes(tree: Any) -> list[Cargo]:
+    if type(tree) in (list, tuple):
+        return [cargo for branch in tree for cargo in _cargoes(branch)]
+    return [tree.cargo] if isinstance(tree, Carrier) else []
+
+
+def _unwrapped(x: Any) -> Any:
+    return x.cargo.value if isinstance(x, Carrier) else x
+
+
+def _is_live(sweep: Sweep) -> bool:
+    return sweep.is_running or modes.is_in_backward()  # checkpointing repeats a part of the model in the backward
+
+
+def _value_if_left_over(x: Any) -> Any:
+    """A carrier that a hook has kept stands for its value once its sweep is over."""
+    return _value_if_left_over(x.cargo.value) if isinstance(x, Carrier) and not _is_live(x.cargo.sweep) else x
+
+
+def _intercepted(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = name_of(op)
+    if torch.compiler.is_dynamo_compiling():  # it hands over calls as they were written
+        if name.startswith(".") and _is_method(name[1:]):
+            return lambda *rest, **keywords: _call(_method(name[1:]), name[1:], (args[0], *rest), keywords)
+        required, optional = _parameters(op)
+        if optional:
+            args, kwargs = args[:required], {**dict(zip(optional, args[required:], strict=False)), **kwargs}
+    if name.startswith(".") or name in ("dim", "size"):
+        fact = op(_unwrapped(args[0]), *args[1:], **kwargs)
+        if not isinstance(fact, Tensor):  # such as the shape
+            return fact
+    return _call(op, name, args, kwargs)
+
+
+@modes.constant_when_compiled
+def _is_method(name: str) -> bool:
+    return callable(getattr(Tensor, name, None))
+
+
+def _method(name: str) -> Callable:
+    return lambda x, *args, **kwargs: getattr(x, name)(*args, **kwargs)
+
+
+@modes.constant_when_compiled
+def _parameters(op: Any) -> tuple[int, tuple[str, ...]]:
+    """For a function of `torch.nn.functional`, its count of required parameters and the names of the others."""
+    if getattr(op, "__module__", None) != "torch.nn.functional" or not inspect.isfunction(op):
+        return 0, ()
+    parameters = inspect.signature(op).parameters.values()
+    optional = tuple(parameter.name for parameter in parameters if parameter.default is not parameter.empty)
+    return len(parameters) - len(optional), optional
+
+
+def _call(op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    cargoes = _cargoes([*args, *kwargs.values()])
+    if not all(_is_live(cargo.sweep) for cargo in cargoes):
+        args, kwargs = _mapped(_value_if_left_over, args), _mapped(_value_if_left_over, kwargs)
+        if not (cargoes := _cargoes([*args, *kwargs.values()])):
+            return op(*args, **kwargs)
+    sweep = _innermost([cargo.sweep for cargo in cargoes])
+    call, own = _Call(op, name, args, kwargs, sweep), [cargo for cargo in cargoes if cargo.sweep is sweep]
+    lost = [jet for jet in [cargo.checked_jet() for cargo in own] if isinstance(jet, str)]
+    if modes.may_be_in_custom_function():
+        raise sweep.end("a custom autograd Function")
+    if op is ops.as_data:
+        return call.on_values() if sweep.trainable else None
+    if (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
+        return _in_place(call, lost)
+    if name == "__setitem__" or kwargs.get("out") is not None:
+        raise sweep.end("writing into a tensor")
+    if name in CONSTANTS or not torch.is_grad_enabled():
+        own[0].memory.has_plain_view = own[0].memory.has_plain_view or name in VIEWS
+        return call.on_values()
+    if not lost and (result := call.by_rule()) is not None:
+        memory = own[0].memory if name in VIEWS else None
+        return _mapped(lambda x: carry(sweep, x.value, x, memory) if isinstance(x, Jet) else x, result)
+    return _without_derivatives(call, lost[0] if lost else f"`{name}`", own[0].memory)
+
+
+def _innermost(sweeps: list[Sweep]) -> Sweep:
+    """Its rules take the other sweeps' carriers for constants."""
+    for sweep in sweeps:
+        if all(sweep.is_inside(other) for other in sweeps):
+            return sweep
+    errors = [sweep.end("a mix of two calls of `derivatives`") for sweep in sweeps]
+    raise errors[0] if errors else NoRule("a tensor inside an unusual container")
+
+
+class _Call(NamedTuple):
+    op: Any
+    name: str
+    args: Any
+    kwargs: dict[str, Any]
+    sweep: Sweep
+
+    def opened(self, part: str) -> tuple[Any, dict[str, Any]]:
+        """The arguments, with that part of the cargo in place of each of this sweep's carriers."""
+        needs_no_graph = self.sweep.is_running and not self.sweep.trainable
+
+        def replaced(x: Any) -> Any:
+            if isinstance(x, Carrier) and x.cargo.sweep is self.sweep:
+                return getattr(x.cargo, part)
+            return x.detach() if needs_no_graph and isinstance(x, Tensor) else x
+
+        return _mapped(replaced, self.args), _mapped(replaced, self.kwargs)
+
+    def on_values(self) -> Any:
+        args, kwargs = self.opened("value")
+        return self.op(*args, **kwargs)
+
+    def by_rule(self) -> Any:
+        """None if no rule covers the call."""
+        if self.name not in RULES:
+            return None
+        args, kwargs = self.opened("jet")
+        args = (kwargs.pop("input"), *args) if "input" in kwargs else args
+        kwargs = {
+            _NUMPY_KEYWORDS.get(key, key): value for key, value in kwargs.items() if key not in _IN_PLACE_KEYWORDS
+        }
+        try:
+            return RULES[self.name](self.op, *args, **kwargs)
+        except (NoRule, TypeError):
+            return None
+
+
+def _in_place(call: _Call, lost: list[str]) -> Carrier:
+    """Give the target the jet of the same op out of place."""
+    target, name, result = call.args[0] if call.args else None, call.name.removesuffix("_"), None
+    if isinstance(target, Carrier) and target.cargo.sweep is call.sweep and torch.is_grad_enabled() and not lost:
+        op = call.op if "inplace" in call.kwargs else getattr(Tensor, name, None)
+        if op is not None and not target.cargo.memory.has_plain_view:
+            result = call._replace(op=op, name=name).by_rule()
+    if not (isinstance(result, Jet) and isinstance(target, Carrier)):
+        raise call.sweep.end(lost[0] if lost else f"`{name}` in place")
+    before = target.cargo
+    if (result.value.shape, result.value.dtype) != (before.value.shape, before.value.dtype):
+        raise call.sweep.end(f"`{name}` in place")
+    before.memory.writes += 1
+    target.cargo = Cargo(call.sweep, result.value, result, before.memory, before.memory.writes)
+    return target
+
+
+def _without_derivatives(call: _Call, cause: str, memory: Memory) -> Any:
+    def marked(x: Any) -> Any:
+        if isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()):
+            return carry(call.sweep, x, cause, memory)
+        if not isinstance(x, _CANNOT_VARY):  # such as a NumPy array, or the None of an op with a side effect
+            raise call.sweep.end(cause)
+        return x
+
+    try:
+        result = call.on_values()
+    except RuntimeError as error:  # `autograd.grad` needs a graph that a sweep does not build
+        raise call.sweep.end(cause) from error
+    return type(result)([marked(x) for x in result]) if isinstance(result, tuple) else _mapped(marked, result)
