@@ -26,6 +26,8 @@ struct Plan {
   Index normalize, is_double, inputs, outputs, channels, term_count;
   Index order;         // the highest derivative that the call needs
   Index bounds_start;  // where the grid table holds lo and hi, as (kPieces, 2, inputs)
+  Index knots;         // in each input's row of the table, for a basis of knotted.h; 0 for a grid
+  Index forgiving;
   double scale, guard, reach;
   double domain_chosen;  // the bounds are divided by it; 0 stands for (0, 1)
   double constants[3];   // the basis's own
@@ -47,7 +49,7 @@ struct Tensors {
 
 // Whether the caller's mirrors of Plan and Tensors have the right sizes.
 PUKAN_API int pukan_has_sizes(int plan, int tensors);
-// The number of the profile with this name, or -1.
+// The number of the family with this name, or -1.
 PUKAN_API int pukan_family(const char* name);
 // Computes the results that are not null. Returns 0, or 1 when out of memory.
 PUKAN_API int pukan_run(const pukan::Plan*, const pukan::Tensors*);

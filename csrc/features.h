@@ -30,51 +30,32 @@ struct Domain {
   }
 };
 
-// The stages are separate loops so that the latency of one vector's division hides behind the next vector's work.
-template <int Order, bool IsRatio, class T, class Profile>
-void evaluate_with(Profile profile, const Plan& plan, Domain<T> domain, T* x, Index rows, Features<T> out) {
-  const T last = plan.centres - 1, reach = plan.reach, guard = plan.guard;
+// Calls body(first, count) over `size` centres, several at a time so that their exponentials interleave.
+template <int Order, class Body>
+PUKAN_INLINE void in_batches(Index size, Body&& body) {
+  Index first = 0;
+  if constexpr (Order < 4) {  // more would not fit in registers
+    for (; first + 4 <= size; first += 4) body(first, std::integral_constant<int, 4>());
+  }
+  for (; first < size; ++first) body(first, std::integral_constant<int, 1>());
+}
+
+// Keeps the sums of phi over the centres for `normalise`. The sum of the values is kept as its inverse.
+template <int Order, class T>
+PUKAN_INLINE void store_totals(const Plan& plan, Vec<T> (&total)[Order + 1], Index r, const Features<T>& out) {
+  total[0] = 1 / (total[0] + T(plan.guard));
+  PUKAN_UNROLL for (int n = 0; n <= Order; ++n) store(out.totals[n] + r, plan.normalize ? total[n] : splat<T>(n == 0));
+}
+
+// Leibniz's rule on phi = psi * total, in place. The n-th derivative is also multiplied by gainⁿ.
+template <int Order, class T>
+void normalise(const Plan& plan, T gain, Index rows, Features<T> out) {
+  constexpr T kBinomial[kMaxOrder + 1][kMaxOrder] = {{}, {1}, {1, 2}, {1, 3, 3}, {1, 4, 6, 4}, {1, 5, 10, 10, 5}};
   const Index window = plan.window;
-
-  for (Index r = 0; r < rows; r += kLanes<T>)
-    store(x + r, clamp((load(x + r) - domain.lo - domain.lo_tail) / domain.width * last, -reach, last + reach));
-
   T gains[Order + 1] = {1};
-  for (int n = 1; n <= Order; ++n) gains[n] = gains[n - 1] * (last / domain.width);
+  for (int n = 1; n <= Order; ++n) gains[n] = gains[n - 1] * gain;
 
   for (Index r = 0; r < rows; r += kLanes<T>) {
-    const Vec<T> t = load(x + r);
-    Vec<T> g = {}, total[Order + 1] = {};
-    if (window < plan.centres) {
-      const Vec<T> start = t - (T(window) / 2 - 1);
-      g = floor<T>(start > 0 ? clamp<T>(start, 0, plan.centres - window) : g);  // NaN starts at 0
-      constexpr int kBytes = 4 * kLanes<T>;
-      store<std::int32_t, kBytes>(out.first + r, __builtin_convertvector(g, Vec<std::int32_t, kBytes>));
-    }
-    const Place<T, IsRatio> place(t, last);
-    Index k = 0;
-    const auto centres_by = [&](auto count) __attribute__((always_inline)) {
-      constexpr int kCount = count;
-      for (; k + kCount <= window; k += kCount, g += T(kCount)) {
-        Vec<T> decay[kCount], phi[Order + 1];
-        PUKAN_UNROLL for (int j = 0; j < kCount; ++j) decay[j] = profile.exponent(place, j ? g + T(j) : g);
-        exp2<T>(decay);
-        PUKAN_UNROLL for (int j = 0; j < kCount; ++j) {
-          profile.at(place, j ? g + T(j) : g, decay[j], phi);
-          PUKAN_UNROLL for (int n = 0; n <= Order; ++n) total[n] += phi[n], store(out.psi[n][k + j] + r, phi[n]);
-        }
-      }
-    };
-    if constexpr (Order < 4) centres_by(std::integral_constant<int, 4>());  // more would not fit in registers
-    centres_by(std::integral_constant<int, 1>());
-    total[0] = 1 / (total[0] + guard);
-    PUKAN_UNROLL for (int n = 0; n <= Order; ++n)
-        store(out.totals[n] + r, plan.normalize ? total[n] : splat<T>(n == 0));
-  }
-  if (!plan.normalize && Order == 0) return;
-
-  for (Index r = 0; r < rows; r += kLanes<T>) {  // Leibniz's rule on phi = psi * total
-    constexpr T kBinomial[kMaxOrder + 1][kMaxOrder] = {{}, {1}, {1, 2}, {1, 3, 3}, {1, 4, 6, 4}, {1, 5, 10, 10, 5}};
     Vec<T> total[Order + 1];
     PUKAN_UNROLL for (int n = 0; n <= Order; ++n) total[n] = load(out.totals[n] + r);
     for (Index k = 0; k < window; ++k) {
@@ -89,16 +70,57 @@ void evaluate_with(Profile profile, const Plan& plan, Domain<T> domain, T* x, In
   }
 }
 
+// The stages are separate loops so that the latency of one vector's division hides behind the next vector's work.
+template <int Order, bool IsRatio, class T, class Profile>
+void evaluate_with(Profile profile, const Plan& plan, Domain<T> domain, T* x, Index rows, Features<T> out) {
+  const T last = plan.centres - 1, reach = plan.reach;
+  const Index window = plan.window;
+
+  for (Index r = 0; r < rows; r += kLanes<T>)
+    store(x + r, clamp((load(x + r) - domain.lo - domain.lo_tail) / domain.width * last, -reach, last + reach));
+
+  for (Index r = 0; r < rows; r += kLanes<T>) {
+    const Vec<T> t = load(x + r);
+    Vec<T> g = {}, total[Order + 1] = {};
+    if (window < plan.centres) {
+      const Vec<T> start = t - (T(window) / 2 - 1);
+      g = floor<T>(start > 0 ? clamp<T>(start, 0, plan.centres - window) : g);  // NaN starts at 0
+      constexpr int kBytes = 4 * kLanes<T>;
+      store<std::int32_t, kBytes>(out.first + r, __builtin_convertvector(g, Vec<std::int32_t, kBytes>));
+    }
+    const Place<T, IsRatio> place(t, last);
+    in_batches<Order>(window, [&](Index first, auto count) __attribute__((always_inline)) {
+      constexpr int kCount = count;
+      Vec<T> decay[kCount], phi[Order + 1];
+      PUKAN_UNROLL for (int j = 0; j < kCount; ++j) decay[j] = profile.exponent(place, j ? g + T(j) : g);
+      exp2<T>(decay);
+      PUKAN_UNROLL for (int j = 0; j < kCount; ++j) {
+        profile.at(place, j ? g + T(j) : g, decay[j], phi);
+        PUKAN_UNROLL for (int n = 0; n <= Order; ++n) total[n] += phi[n], store(out.psi[n][first + j] + r, phi[n]);
+      }
+      g += T(kCount);
+    });
+    store_totals<Order>(plan, total, r, out);
+  }
+  if (plan.normalize || Order > 0) normalise<Order>(plan, last / domain.width, rows, out);
+}
+
+// Calls body(order, profile) with the plan's.
+template <class T, class Body>
+PUKAN_INLINE void with_profile(const Plan& plan, Body&& body) {
+  with_constant<0, kMaxOrder>(plan.order, [&](auto order) {
+    with_constant<0, kFamilies - 1>(plan.family, [&](auto family) {
+      body(order, std::tuple_element_t<family, Profiles<T, decltype(order)::value>>(plan));
+    });
+  });
+}
+
 // One input's features up to plan.order, for `rows` values x padded to whole vectors. Overwrites x.
 template <class T>
 void evaluate(const Plan& plan, Domain<T> domain, T* x, Index rows, const Features<T>& out) {
-  with_constant<0, kMaxOrder>(plan.order, [&](auto order) {
+  with_profile<T>(plan, [&](auto order, auto profile) {
     with_constant<0, 1>(plan.normalize && plan.guard == 0, [&](auto is_ratio) {
-      with_constant<0, kFamilies - 1>(plan.family, [&](auto family) {
-        constexpr int kOrder = decltype(order)::value;
-        using Profile = std::tuple_element_t<family, Profiles<T, kOrder>>;
-        evaluate_with<kOrder, decltype(is_ratio)::value>(Profile(plan), plan, domain, x, rows, out);
-      });
+      evaluate_with<decltype(order)::value, decltype(is_ratio)::value>(profile, plan, domain, x, rows, out);
     });
   });
 }

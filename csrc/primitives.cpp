@@ -130,6 +130,9 @@ int pukan_family(const char* name) {
       if (!std::strcmp(name, std::tuple_element_t<family, pukan::Profiles<float, 0>>::kName)) found = family;
     });
   }
+  for (int index = 0; index < int(std::size(pukan::kKnottedNames)); ++index) {
+    if (!std::strcmp(name, pukan::kKnottedNames[index])) found = pukan::kSpline + index;
+  }
   return found;
 }
 

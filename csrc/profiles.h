@@ -21,6 +21,8 @@ struct Place {
       : t(t),
         anchor(IsRatio ? nearest<T>(clamp<T>(t, 0, last)) : t),
         cell(t == last ? t - T(1) : floor<T>(clamp<T>(t, -3, last + 3))) {}
+  // At t from a lone centre 0.
+  PUKAN_INLINE explicit Place(Vec<T> t) : t(t), anchor(t), cell(t) {}
 
   PUKAN_INLINE Vec<T> side(Vec<T> g) const { return cell >= g ? splat<T>(1) : splat<T>(-1); }
   PUKAN_INLINE Vec<T> distance(Vec<T> g) const { return side(g) * (t - g); }

@@ -129,6 +129,25 @@ PUKAN_INLINE void exp2(Vec<T> (&z)[N]) {
   PUKAN_UNROLL for (int k = 0; k < N; ++k) z[k] *= Vec<T>(Bits(biased[k]) << (std::numeric_limits<T>::digits - 1));
 }
 
+// Chebyshev fits of sin(2πr) / r as a polynomial in r², for |r| <= 1/4, highest power first.
+// They add an error of 7e-9 and 4e-19 to the rounding.
+template <class T>
+constexpr T kSine[] = {39.7598271, -76.5811726, 81.6024764, -41.3416806, 6.28318528};
+template <>
+constexpr double kSine<double>[] = {0.10089695501646811, -0.71773379214134533, 3.8199280942271642,
+                                    -15.0946416761179,   42.058693925428682,   -76.705859752824919,
+                                    81.605249276073615,  -41.341702240399757,  6.2831853071795865};
+
+// sin(2π turns). It stays within ±1 for any finite argument, and is NaN for others.
+template <class T>
+PUKAN_INLINE Vec<T> sine_of_turns(Vec<T> turns) {
+  Vec<T> r = clamp<T>(turns - nearest<T>(turns), -0.5, 0.5);
+  r = r > T(0.25) ? T(0.5) - r : r < T(-0.25) ? T(-0.5) - r : r;
+  Vec<T> sum = {};
+  PUKAN_UNROLL for (const T coefficient : kSine<T>) sum = sum * (r * r) + coefficient;
+  return sum * r;
+}
+
 // Flushes subnormals to zero in this thread while it lives. The features' tails are full of them, and x86 takes a
 // microcode assist for each.
 class FlushSubnormals {

@@ -1,7 +1,7 @@
 // A tile of rows by a block of inputs: its share of each tensor, with lanes along rows, and its features.
 #pragma once
 
-#include "features.h"
+#include "knotted.h"
 
 namespace pukan {
 
@@ -72,8 +72,9 @@ class Tile {
   void evaluate(Index i, Matrix<T> values) {
     Features<T> out{{values}, first_.data, totals_};
     for (Index n = 1; n <= plan.order; ++n) out.psi[n] = psi(n);
-    const Domain<T> domain(static_cast<const T*>(tensors.table) + plan.bounds_start + inputs.begin + i, plan);
-    pukan::evaluate(plan, domain, x_[i], rows.size(), out);
+    const T* table = static_cast<const T*>(tensors.table);
+    if (plan.knots) return evaluate_knotted(plan, table + (inputs.begin + i) * plan.knots, x_[i], rows.size(), out);
+    pukan::evaluate(plan, Domain<T>(table + plan.bounds_start + inputs.begin + i, plan), x_[i], rows.size(), out);
   }
 
   void load_inputs() {

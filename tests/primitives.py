@@ -5,8 +5,11 @@ import torch
 from pukan_triton import back_ends
 from pukan_triton.back_ends import reference
 from pukan_triton.back_ends.protocol import PLAIN, Wanted, channel_count, highest_order, output_shape
+from pukan_triton.bases import BASES
+from pukan_triton.bases.knotted import CHEBYSHEV, WAVES, Bumps, Splines
 from pukan_triton.functional import table_of
 from pukan_triton.grid import Grid
+from pukan_triton.grid.table import GridTable, feature_dtype
 
 from .accuracy import assert_as_accurate
 
@@ -30,8 +33,15 @@ def operands(grid, rows, inputs, outputs, terms, dtype, device="cpu"):
     return [None if tensor is None else tensor.to(device, dtype) for tensor in (x, weight, s, v)]
 
 
+def table_for(grid, x, weight):
+    """`grid` may be a table of knots already."""
+    if isinstance(grid, GridTable):
+        return grid._replace(values=grid.values.to(weight.device, feature_dtype(weight.dtype)))
+    return table_of(grid, x.shape[1], weight)
+
+
 def results(module, x, weight, s, v, grid, terms, wanted=ALL):
-    wanted, grid = wanted._replace(s=wanted.s and s is not None), table_of(grid, x.shape[1], weight)
+    wanted, grid = wanted._replace(s=wanted.s and s is not None), table_for(grid, x, weight)
     gradients = module.gradients(x, weight, s, v, grid, terms, wanted) if any(wanted) else [None] * 3
     return dict(zip(["y", "dx", "dweight", "ds"], [module.forward(x, weight, s, grid, terms), *gradients], strict=True))
 
@@ -41,7 +51,9 @@ def assert_primitives_right(backend, tensors, grid, terms, wanted=ALL):
     rounded = results(reference, *tensors, grid, terms, wanted)
     exact = results(reference, *[None if t is None else t.double() for t in tensors], grid, terms, wanted)
     # The n-th derivative is a sum of terms of about this size, even where they cancel.
-    steepness = (grid.num_centers - 1) / grid.scale / min(hi - lo for lo, hi in grid.domain)
+    steepness = 1.0
+    if isinstance(grid, Grid):
+        steepness = (grid.num_centers - 1) / grid.scale / min(hi - lo for lo, hi in grid.domain)
     unit = max(1.0, steepness) ** highest_order(terms, wanted.x)
     for name, result in got.items():
         if exact[name] is None:
@@ -60,3 +72,30 @@ def assert_primitives_right(backend, tensors, grid, terms, wanted=ALL):
 def check_triton(device, rows, inputs, outputs, centres, terms=PLAIN, dtype=torch.float32, wanted=ALL, **keywords):
     grid = Grid.create(inputs, centres, domain=[(-1 - i, 2) for i in range(inputs)], **keywords)
     assert_primitives_right("triton", operands(grid, rows, inputs, outputs, terms, dtype, device), grid, terms, wanted)
+
+
+KNOTTED = [
+    *[Splines(degree, forgiving=degree % 2 == 0) for degree in range(1, 6)],
+    Bumps(BASES["gaussian"], None),
+    Bumps(BASES["matern12"], 1e-12),
+    Bumps(BASES["sech2"], 1e-3),
+    WAVES,
+    CHEBYSHEV,
+]
+
+
+def knotted_table(basis, inputs, count):
+    """Uneven knots, of their own for each input, that suit x in (-1.4, 1.4)."""
+    spread = torch.linspace(-1.3, 1.3, basis.row_length(count) if basis.degree else count)
+    knots = spread + (torch.rand(inputs, len(spread)) - 0.5) / len(spread)
+    if basis is CHEBYSHEV:
+        knots = torch.rand(inputs, 2) * 0.1 + torch.tensor([0, 0.6])
+    elif not basis.degree:
+        knots = torch.cat([knots, 1 + torch.rand(inputs, count)], 1)
+    return GridTable(knots, basis, count)
+
+
+def knotted_problem(basis, rows, inputs, outputs, count, terms, dtype, device="cpu"):
+    grid = Grid.create(inputs, 1000, domain=(-1, 1))
+    x, weight, s, v = operands(grid, rows, inputs, outputs, terms, dtype, device)
+    return (x, weight[..., :count].contiguous(), s, v), knotted_table(basis, inputs, count), terms

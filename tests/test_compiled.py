@@ -6,10 +6,11 @@ import triton
 
 from examples.franke import franke, halton
 from pukan_triton import PUKAN, PUKANLayer
+from pukan_triton.back_ends.protocol import PLAIN
 from pukan_triton.back_ends.triton import PACK_FROM_ROWS
 
 from .accuracy import exact_twin, reference_twin, value_and_gradients
-from .primitives import FOURTH_ORDER, SECOND_ORDER, check_triton
+from .primitives import FOURTH_ORDER, KNOTTED, SECOND_ORDER, assert_primitives_right, check_triton, knotted_problem
 
 pytestmark = [
     pytest.mark.skipif(triton.knobs.runtime.interpret, reason="needs a GPU or the simulator"),
@@ -43,6 +44,12 @@ def test_both_sides_of_the_wide_threshold_in_float32(rows, device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_derivatives_with_a_packed_weight(dtype, device):
     check_triton(device, PACK_FROM_ROWS, 3, 5, 4, SECOND_ORDER, dtype)
+
+
+@pytest.mark.parametrize("basis", KNOTTED[2:], ids=lambda basis: basis.name)
+def test_knotted_bases(basis, device):
+    terms, dtype = [(PLAIN, torch.bfloat16), (SECOND_ORDER, torch.float32)][KNOTTED.index(basis) % 2]
+    assert_primitives_right("triton", *knotted_problem(basis, 70, 19, 5, 7, terms, dtype, device))
 
 
 def test_fifth_derivatives(device):

@@ -17,7 +17,7 @@ from pukan_triton.bases import BASES
 from pukan_triton.functional import table_of
 from pukan_triton.grid import Grid
 
-from .primitives import ALL, TERMS, assert_primitives_right, operands, results
+from .primitives import ALL, KNOTTED, TERMS, assert_primitives_right, knotted_problem, operands, results
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 
@@ -84,6 +84,17 @@ def test_every_route_matches_the_reference(route, data, wanted):
     problem = data.draw(problems(route))
     with taking(route):
         assert_primitives_right("native", *problem, wanted)
+
+
+@seeded
+@given(data=st.data(), route=st.sampled_from(ROUTES), dtype=st.sampled_from([torch.float32, torch.float64]))
+def test_every_route_serves_knotted_bases(data, route, dtype):
+    torch.manual_seed(data.draw(st.integers(0, 99)))
+    basis = data.draw(st.sampled_from([basis for basis in KNOTTED if basis.degree or route != "band"]))
+    sizes = [data.draw(st.integers(*span)) for span in ((16, 300), (2, 20), (2, 40), (7 if route == "band" else 2, 20))]
+    terms = data.draw(st.sampled_from([PLAIN] if route in ("dense", "flat") else TERMS))
+    with taking(route):
+        assert_primitives_right("native", *knotted_problem(basis, *sizes, terms, dtype))
 
 
 @seeded

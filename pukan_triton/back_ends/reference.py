@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import modes
+from ..bases import Knotted
 from ..bases.basis import Place
 from ..grid import GridTable, table
 from .protocol import REACH_IN_SCALES, REACH_OF_A_RATIO, Gradients, Terms, Wanted, channel_count, highest_order
@@ -24,11 +25,14 @@ def rows_to_lower(weight_shape: tuple[int, ...], dtype: torch.dtype) -> int | No
 
 def features(x: Tensor, grid: GridTable, order: int = 0) -> list[Tensor]:
     """psi and its derivatives in x up to `order`, each (*, I, G), in the table's dtype."""
-    basis, last, (scale, guard, normalised) = grid.basis, grid.num_centers - 1, _settings(grid.values)
+    if isinstance(basis := grid.basis, Knotted):
+        phi = basis.derivatives(x.to(grid.values.dtype).unsqueeze(-1), grid.values, grid.num_centers, order)
+        return _normalised(phi, True, basis.guard) if basis.normalize else phi
+    last, (scale, guard, normalised) = grid.num_centers - 1, _settings(grid.values)
     guard = _either(normalised, guard, 1.0)  # with no total in the denominator, this makes psi = phi
     is_ratio = guard == 0
 
-    offset, width = _offset_and_width(x, grid)
+    offset, width = _offset_and_width(x, grid.values, basis.slot)
     t = (offset / width * last).unsqueeze(-1)
     reach = _either(is_ratio, REACH_OF_A_RATIO[t.dtype], REACH_IN_SCALES * scale)
     t = torch.where(t < -reach, -reach, torch.where(t > last + reach, last + reach, t))  # `clamp` hides NaN's gradient
@@ -45,13 +49,18 @@ def features(x: Tensor, grid: GridTable, order: int = 0) -> list[Tensor]:
             log_guard = (t.new_zeros(()) + guard).log()
             shift = torch.maximum(basis.exponent(place, nearest).detach(), log_guard)
             exponent, guard = exponent - shift, torch.exp(log_guard - shift)
-        psi = basis.derivatives(place, g, exponent.exp(), order)
-        total = [_either(normalised, phi.sum(-1, keepdim=True), 0.0) for phi in psi]
-        for n in range(order + 1):  # Leibniz's rule on phi = psi * total
-            for k in range(n):
-                psi[n] = psi[n] - math.comb(n, k) * psi[k] * total[n - k]
-            psi[n] = psi[n] / (total[0] + guard)
+        psi = _normalised(basis.derivatives(place, g, exponent.exp(), order), normalised, guard)
     return [psi[n] * (last / width.unsqueeze(-1)) ** n if n else psi[0] for n in range(order + 1)]
+
+
+def _normalised(phi: list[Tensor], normalised: Tensor | bool, guard: Tensor | float) -> list[Tensor]:
+    """Leibniz's rule on phi = psi * total."""
+    psi, total = list(phi), [_either(normalised, values.sum(-1, keepdim=True), 0.0) for values in phi]
+    for n in range(len(phi)):
+        for k in range(n):
+            psi[n] = psi[n] - math.comb(n, k) * psi[k] * total[n - k]
+        psi[n] = psi[n] / (total[0] + guard)
+    return psi
 
 
 def _settings(values: Tensor) -> tuple[Any, Any, Any]:
@@ -69,9 +78,9 @@ def _either(condition: Tensor | bool, if_true: Any, if_false: Any) -> Any:
     return if_true if condition else if_false
 
 
-def _offset_and_width(x: Tensor, grid: GridTable) -> tuple[Tensor, Tensor]:
+def _offset_and_width(x: Tensor, values: Tensor, slot: int) -> tuple[Tensor, Tensor]:
     """x - lo, and hi - lo. The width is NaN if the table is not of this basis alone."""
-    values, inputs = grid.values.detach(), x.shape[-1]
+    values, inputs = values.detach(), x.shape[-1]
     pieces = values[table.BOUNDS : table.BOUNDS + table.PIECES * 2 * inputs].view(table.PIECES, 2, inputs)
     is_open = values[table.DOMAIN_CHOSEN] == 0
     pieces = pieces / (values[table.DOMAIN_CHOSEN] + is_open)
@@ -82,9 +91,7 @@ def _offset_and_width(x: Tensor, grid: GridTable) -> tuple[Tensor, Tensor]:
         (lo, hi), (lo_tail, hi_tail) = pieces[0], pieces[1]
         offset, width = x - lo - lo_tail, (hi - lo) + (hi_tail - lo_tail)
     form = values[table.UNNORMALISED : table.SCALE].amax(0)
-    return offset, (width + is_open).where(
-        torch.minimum(form, values[table.BASIS + grid.basis.slot]) > table.TAKEN, math.nan
-    )
+    return offset, (width + is_open).where(torch.minimum(form, values[table.BASIS + slot]) > table.TAKEN, math.nan)
 
 
 def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, terms: Terms) -> Tensor:

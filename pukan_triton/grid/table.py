@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import modes
-from ..bases import BASES, BY_SLOT, Basis
+from ..bases import BASES, BY_SLOT, KNOTTED, Basis, Knotted
 from .settings import Grid, checked_pairs
 
 VERSION = 2
@@ -33,17 +33,17 @@ _HEADER_BYTES = {dtype: ctypes.c_char * (BOUNDS * dtype.itemsize) for dtype in (
 
 
 class GridTable(NamedTuple):
-    """A table as back ends take it: contiguous, and in the features' dtype."""
+    """A table as back ends take it: contiguous, and in the features' dtype. For a knotted basis, its knots."""
 
     values: Tensor
-    basis: Basis  # picks the code. If `values` mark another, the result is NaN
+    basis: Basis | Knotted  # picks the code. If `values` mark another, the result is NaN
     num_centers: int
 
 
 class Header(NamedTuple):
     """The settings that all inputs share."""
 
-    basis: Basis
+    basis: Basis | Knotted
     scale: float
     normalize: bool
     guard: float
@@ -126,6 +126,15 @@ def header(table: Tensor) -> Header:
     return _parse_bytes(_HEADER_BYTES[table.dtype].from_address(table.data_ptr()).raw)
 
 
+def header_of(table: GridTable) -> Header:
+    return header(table.values) if table.values.dim() == 1 else _knotted_header(table.basis)
+
+
+@functools.cache
+def _knotted_header(basis: Knotted) -> Header:
+    return Header(basis, 1.0, basis.normalize, basis.guard, 1.0)
+
+
 @functools.lru_cache(maxsize=256)
 def _parse_bytes(raw: bytes) -> Header:
     return _parse(np.frombuffer(raw, f"f{len(raw) // BOUNDS}").tolist())
@@ -174,9 +183,11 @@ def check_shape(table: Tensor, inputs: int) -> None:
         raise ValueError(f"the grid table was cast to {table.dtype}, which cannot hold it")
 
 
-def resolved(table: Tensor, last_known: Basis, num_centers: int) -> GridTable:
+def resolved(table: Tensor, last_known: str, num_centers: int) -> GridTable:
     """A usable table, with the basis that it marks wherever that can be read without waiting for a device."""
-    return GridTable(table, header(table).basis if modes.is_on_host(table) else last_known, num_centers)
+    if last_known in KNOTTED:
+        return GridTable(table, KNOTTED[last_known], num_centers)
+    return GridTable(table, header(table).basis if modes.is_on_host(table) else BASES[last_known], num_centers)
 
 
 def check_resolution(grid: Grid, dtype: torch.dtype) -> None:

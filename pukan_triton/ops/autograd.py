@@ -10,7 +10,6 @@ from torch import Tensor
 
 from .. import back_ends, modes
 from ..back_ends.protocol import PLAIN, Backend, Gradients, Terms, Wanted, empty_gradients, highest_order, output_shape
-from ..bases import BASES
 from ..grid import GridTable, table
 
 _STANDARD_OPS = back_ends.load(back_ends.FALLBACK)
@@ -212,7 +211,7 @@ def _flat(call: Call) -> tuple[Tensor, str, str, list[int]]:
 
 
 def _call(weight: Tensor, values: Tensor, basis: str, backend: str, terms: list[int]) -> Call:
-    grid = table.resolved(values, BASES[basis], weight.shape[2])
+    grid = table.resolved(values, basis, weight.shape[2])
     return Call(backend, back_ends.load(backend).KERNEL_ORDERS, grid, tuple(zip(terms[::2], terms[1::2], strict=True)))
 
 

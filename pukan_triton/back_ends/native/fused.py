@@ -62,7 +62,7 @@ def _run(
 ) -> None:
     """Fill in what every call takes, and make it."""
     values, x, rows = grid.values, x.resolve_neg(), x.shape[0]
-    chosen = plan(table.header(values), weight_shape, x.dtype, terms, s is None, task, for_x, rows.bit_length())
+    chosen = plan(table.header_of(grid), weight_shape, x.dtype, terms, s is None, task, for_x, rows.bit_length())
     tensors.threads, tensors.rows, tensors.x = torch.get_num_threads(), rows, x.data_ptr()
     tensors.x_row_stride, tensors.x_input_stride = x.stride()
     tensors.table = values.data_ptr()

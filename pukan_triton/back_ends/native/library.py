@@ -20,7 +20,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 class Plan(ctypes.Structure):
     _fields_ = [
         *_fields(c_int64, "family route centres window normalize is_double inputs outputs channels term_count order"),
-        ("bounds_start", c_int64),
+        *_fields(c_int64, "bounds_start knots forgiving"),
         *_fields(c_double, "scale guard reach domain_chosen"),
         ("constants", c_double * 3),
         ("terms", ctypes.POINTER(c_int64)),

@@ -6,6 +6,7 @@ import math
 
 import torch
 
+from ...bases import Knotted
 from ...grid.table import BOUNDS, Header
 from ..protocol import REACH_IN_SCALES, REACH_OF_A_RATIO, Terms, channel_count, highest_order
 from . import library
@@ -47,6 +48,8 @@ def plan(
         term_count=len(terms),
         order=order,
         bounds_start=BOUNDS,
+        knots=basis.row_length(centres) if isinstance(basis, Knotted) else 0,
+        forgiving=isinstance(basis, Knotted) and basis.forgiving,
         scale=header.scale,
         guard=header.guard,
         reach=REACH_OF_A_RATIO[dtype] if is_ratio else REACH_IN_SCALES * header.scale,

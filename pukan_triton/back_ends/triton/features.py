@@ -11,6 +11,7 @@ import triton.language as tl
 
 from ...grid import table as layout
 from .. import protocol
+from .knotted import bump, knotted_place
 from .profiles import Place
 
 UNNORMALISED, NORMALISED, TAKEN = map(tl.constexpr, (layout.UNNORMALISED, layout.NORMALISED, layout.TAKEN))
@@ -24,7 +25,7 @@ REACH_OF_A_RATIO = tl.constexpr(min(protocol.REACH_OF_A_RATIO.values()))
 class Grid(NamedTuple):
     """A grid table's header. Without normalisation, the total is left out and the guard is 1."""
 
-    bounds: tl.tensor  # a pointer
+    bounds: tl.tensor  # a pointer, to the knots for a knotted basis
     chosen: tl.tensor
     inverse_scale: tl.tensor
     normalised: tl.tensor
@@ -44,42 +45,68 @@ class Domain(NamedTuple):
 
 @triton.jit
 def read_grid(table, K: tl.constexpr):
-    scale, normalised = tl.load(table + SCALE), tl.load(table + NORMALISED) > TAKEN
-    guard = tl.where(normalised, tl.load(table + GUARD), 1.0)
-    reach = tl.where(guard == 0, REACH_OF_A_RATIO, scale * REACH_IN_SCALES)
-    window = tl.minimum(tl.maximum(tl.ceil(K.WINDOW[0] * scale + K.WINDOW[1]), 2.0), K.G)
-    is_whole = (tl.load(table + BASIS + K.SLOT) > TAKEN) & (normalised | (tl.load(table + UNNORMALISED) > TAKEN))
-    last = tl.where(is_whole, K.G - 1.0, float("nan"))
-    return Grid(
-        table + BOUNDS, tl.load(table + DOMAIN_CHOSEN), tl.div_rn(1.0, scale), normalised, guard, reach, window, last
-    )
+    if K.KNOTS > 0:
+        one = tl.full((), 1.0, tl.float32)
+        grid = Grid(table, one, one, tl.full((), K.NORMALIZE, tl.int1), one * K.GUARD, one, one * K.G, one)
+    else:
+        scale, normalised = tl.load(table + SCALE), tl.load(table + NORMALISED) > TAKEN
+        guard = tl.where(normalised, tl.load(table + GUARD), 1.0)
+        reach = tl.where(guard == 0, REACH_OF_A_RATIO, scale * REACH_IN_SCALES)
+        window = tl.minimum(tl.maximum(tl.ceil(K.WINDOW[0] * scale + K.WINDOW[1]), 2.0), K.G)
+        is_whole = (tl.load(table + BASIS + K.SLOT) > TAKEN) & (normalised | (tl.load(table + UNNORMALISED) > TAKEN))
+        last, chosen = tl.where(is_whole, K.G - 1.0, float("nan")), tl.load(table + DOMAIN_CHOSEN)
+        grid = Grid(table + BOUNDS, chosen, tl.div_rn(1.0, scale), normalised, guard, reach, window, last)
+    return grid
 
 
 @triton.jit
 def read_domain(grid, i, K: tl.constexpr):
     """Of inputs i. Padding inputs get the last one's."""
-    unit, pieces = tl.div_rn(1.0, tl.where(grid.chosen == 0, 1.0, grid.chosen)), ()
-    for index in tl.static_range(4):
-        pieces = pieces + (tl.load(grid.bounds + index * K.I + tl.minimum(i, K.I - 1)) * unit,)
-    lo, hi, lo_tail, hi_tail = pieces
-    width = tl.where(grid.chosen == 0, 1.0, (hi - lo) + (hi_tail - lo_tail))
-    return Domain(i, lo, lo_tail, width, tl.div_rn(tl.broadcast_to(grid.last, width.shape), width))
+    if K.KNOTS > 0:
+        domain = Domain(i, 0.0, 0.0, 1.0, 1.0)
+    else:
+        unit, pieces = tl.div_rn(1.0, tl.where(grid.chosen == 0, 1.0, grid.chosen)), ()
+        for index in tl.static_range(4):
+            pieces = pieces + (tl.load(grid.bounds + index * K.I + tl.minimum(i, K.I - 1)) * unit,)
+        lo, hi, lo_tail, hi_tail = pieces
+        width = tl.where(grid.chosen == 0, 1.0, (hi - lo) + (hi_tail - lo_tail))
+        domain = Domain(i, lo, lo_tail, width, tl.div_rn(tl.broadcast_to(grid.last, width.shape), width))
+    return domain
 
 
 @triton.jit
 def locate(x, grid, domain, K: tl.constexpr):
-    """x's position t in spacings."""
-    offset, width = tl.broadcast(x.to(tl.float32) - domain.lo - domain.lo_tail, domain.width)
-    t = tl.div_rn(offset, width) * grid.last  # `/` is approximate, and x = hi must land on the last centre
-    t = tl.maximum(t, -grid.reach, propagate_nan=tl.PropagateNan.ALL)
-    return tl.minimum(t, K.G - 1 + grid.reach, propagate_nan=tl.PropagateNan.ALL)
+    """x's position t in spacings; for a knotted basis, x itself."""
+    t = x.to(tl.float32)
+    if K.KNOTS == 0:
+        offset, width = tl.broadcast(t - domain.lo - domain.lo_tail, domain.width)
+        t = tl.div_rn(offset, width) * grid.last  # `/` is approximate, and x = hi must land on the last centre
+        t = tl.maximum(t, -grid.reach, propagate_nan=tl.PropagateNan.ALL)
+        t = tl.minimum(t, K.G - 1 + grid.reach, propagate_nan=tl.PropagateNan.ALL)
+    return t
 
 
 @triton.jit
-def place_of(t, grid, K: tl.constexpr):
-    nearest = tl.floor(tl.minimum(tl.maximum(t, 0.0), K.G - 1) + 0.5)
-    cell = tl.where(t == K.G - 1, t - 1, tl.floor(t))
-    return Place(t, tl.where(grid.guard == 0, nearest, t), cell, grid.inverse_scale, grid.guard == 0)
+def place_of(t, grid, domain, K: tl.constexpr):
+    if K.KNOTS > 0:
+        place = knotted_place(t, grid.bounds + tl.minimum(domain.i, K.I - 1).to(tl.int64) * K.KNOTS, K)
+    else:
+        nearest = tl.floor(tl.minimum(tl.maximum(t, 0.0), K.G - 1) + 0.5)
+        cell = tl.where(t == K.G - 1, t - 1, tl.floor(t))
+        place = Place(t, tl.where(grid.guard == 0, nearest, t), cell, grid.inverse_scale, grid.guard == 0)
+    return place
+
+
+@triton.jit
+def at_centre(place, g, factor, PROFILE: tl.constexpr, K: tl.constexpr):
+    """factor * phi at centre g and its derivatives, as a tuple by order."""
+    if K.KNOTS == 0:
+        phi = PROFILE(place, g, factor, K.CONSTANTS, K.ORDER)
+    elif K.IS_BUMP:
+        phi = bump(place, tl.cast(g, tl.int32), factor, PROFILE, K)
+    else:
+        phi = PROFILE(place, tl.cast(g, tl.int32), factor, K)
+    return phi
 
 
 @triton.jit
@@ -106,15 +133,6 @@ def combination(a, phi):
     return result
 
 
-@triton.jit
-def times_gain(in_t, gain):
-    """Derivatives in t as derivatives in x."""
-    in_x, power = (in_t[0],), gain
-    for n in tl.static_range(1, len(in_t)):
-        in_x, power = in_x + (in_t[n] * power,), power * gain
-    return in_x
-
-
 @triton.constexpr_function
 def binomial(n, m):
     return math.comb(n, m)
@@ -136,7 +154,7 @@ def normalised(phi, totals, grid):
 @triton.jit
 def window_totals(place, grid, PROFILE: tl.constexpr, K: tl.constexpr):
     """The sum of phi and of its derivatives over the centres that matter to it; zeros without normalisation."""
-    if K.G <= SHORT_GRID:  # a loop of known length is unrolled
+    if K.G <= SHORT_GRID or K.KNOTS > 0:  # a loop of known length is unrolled
         first, count = 0.0, K.G
     else:
         first = tl.minimum(tl.maximum(tl.floor(place.t - (grid.window / 2 - 1)), 0.0), K.G - grid.window)
@@ -144,7 +162,7 @@ def window_totals(place, grid, PROFILE: tl.constexpr, K: tl.constexpr):
     totals = zeros_by_order(place.t, K.ORDER)
     if grid.normalised:
         for step in range(count):
-            totals = add_scaled(totals, 1.0, PROFILE(place, first + step, 1.0, K.CONSTANTS, K.ORDER))
+            totals = add_scaled(totals, 1.0, at_centre(place, first + step, 1.0, PROFILE, K))
     return totals
 
 

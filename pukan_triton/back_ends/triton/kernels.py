@@ -9,6 +9,7 @@ import triton.language as tl
 
 from .features import (
     add_scaled,
+    at_centre,
     coefficients_of_phi,
     combination,
     locate,
@@ -77,10 +78,10 @@ def forward(x, s, table, rows, weight, out, tiles_per_part, PROFILE: tl.constexp
         at, t = load_inputs(x, grid, domain, rows, row_tile, b, K)
         if weight.dtype.element_ty.primitive_bitwidth == 16:
             t = in_product_layout(t)
-        place = place_of(t, grid, K)
+        place = place_of(t, grid, domain, K)
         a, factor = coefficients_of_phi(channel_coefficients(s, at, channel, domain.gain, K), place, grid, PROFILE, K)
         for g in range(K.G):
-            psi = combination(a, PROFILE(place, g, factor, K.CONSTANTS, K.ORDER))
+            psi = combination(a, at_centre(place, g, factor, PROFILE, K))
             w = load_weight(weight, o, i[:, None], g, K)
             y = finished(dot(psi.to(w.dtype), w, y, K), K)
     pointers, mask = output_tile_of(out, summand, rows, row_tile, b, o, K)
@@ -95,7 +96,7 @@ def input_grad(x, s, table, rows, weight, v, dx, ds, PROFILE: tl.constexpr, K: t
     i = input_tile * K.BLOCK_I + tl.arange(0, K.BLOCK_I)[None, :]
     domain = read_domain(grid, i, K)
     at, t = load_inputs(x, grid, domain, rows, row_tile, b, K)
-    place = place_of(in_product_layout(t), grid, K)
+    place = place_of(in_product_layout(t), grid, domain, K)
 
     total_dx = tl.zeros((K.BLOCK_B, K.BLOCK_I), tl.float32)
     for channel in range(K.CHANNELS):
@@ -106,7 +107,7 @@ def input_grad(x, s, table, rows, weight, v, dx, ds, PROFILE: tl.constexpr, K: t
             v_tile, totals = tl.load(pointers, mask, 0.0), zeros_by_order(t, K.ORDER)
             for g in range(K.G):
                 z = dot(v_tile, load_weight(weight, o[:, None], i, g, K), tl.zeros_like(total_dx), K)
-                phi = PROFILE(place, g, 1.0, K.CONSTANTS, K.ORDER)
+                phi = at_centre(place, g, 1.0, PROFILE, K)
                 sums, totals = add_scaled(sums, z, phi), add_scaled(totals, grid.normalised.to(tl.float32), phi)
         total_dx += finish_channel(sums, totals, grid, domain.gain, s, ds, at, channel, K)
     if dx is not None:
@@ -133,14 +134,14 @@ def weight_grad(x, s, table, rows, v, out, tiles_per_part, PROFILE: tl.constexpr
     last_tile = tl.minimum((part + 1) * tiles_per_part, tl.cdiv(rows, K.BLOCK_B).to(tl.int32))
     for row_tile in range(part * tiles_per_part, last_tile):
         at, t = load_inputs(x, grid, domain, rows, row_tile, b[None, :], K)
-        place = place_of(t, grid, K)
+        place = place_of(t, grid, domain, K)
         a, factor = coefficients_of_phi(channel_coefficients(s, at, channel, domain.gain, K), place, grid, PROFILE, K)
         pointers, mask = output_tile_of(v, channel, rows, row_tile, b[:, None], o, K)
         v_tile, updated = tl.load(pointers, mask, 0.0), ()
         for group in tl.static_range(K.GROUPS):
             # Padding centres stand on the last one: beyond it a ratio's exponential could overflow.
             g = tl.minimum(first_centre + group * K.BLOCK_G + tl.arange(0, K.BLOCK_G), K.G - 1).to(tl.float32)
-            psi = combination(a, PROFILE(place, g[:, None, None], factor, K.CONSTANTS, K.ORDER))
+            psi = combination(a, at_centre(place, g[:, None, None], factor, PROFILE, K))
             psi = tl.reshape(psi.to(v_tile.dtype), (K.BLOCK_G * K.BLOCK_I, K.BLOCK_B))
             updated = updated + (finished(dot(psi, v_tile, totals[group], K), K),)
         totals = updated
@@ -162,10 +163,10 @@ def expand(x, s, table, rows, out, PROFILE: tl.constexpr, K: tl.constexpr):
     i = input_tile * K.BLOCK_I + tl.arange(0, K.BLOCK_I)[None, :]
     domain = read_domain(grid, i, K)
     at, t = load_inputs(x, grid, domain, rows, row_tile, b, K)
-    place, pointers = place_of(t, grid, K), feature_tile_of(out, channel, rows, row_tile, b, i, K)
+    place, pointers = place_of(t, grid, domain, K), feature_tile_of(out, channel, rows, row_tile, b, i, K)
     a, factor = coefficients_of_phi(channel_coefficients(s, at, channel, domain.gain, K), place, grid, PROFILE, K)
     for g in range(K.G):
-        tl.store(pointers + g * K.STRIDE_G, combination(a, PROFILE(place, g, factor, K.CONSTANTS, K.ORDER)), at.mask)
+        tl.store(pointers + g * K.STRIDE_G, combination(a, at_centre(place, g, factor, PROFILE, K)), at.mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -176,12 +177,12 @@ def contract(x, s, table, rows, z, dx, ds, PROFILE: tl.constexpr, K: tl.constexp
     i = input_tile * K.BLOCK_I + tl.arange(0, K.BLOCK_I)[None, :]
     domain = read_domain(grid, i, K)
     at, t = load_inputs(x, grid, domain, rows, row_tile, b, K)
-    place, total_dx = place_of(t, grid, K), tl.zeros_like(t)
+    place, total_dx = place_of(t, grid, domain, K), tl.zeros_like(t)
     for channel in range(K.CHANNELS):
         pointers = feature_tile_of(z, channel, rows, row_tile, b, i, K)
         sums, totals = zeros_by_order(t, K.ORDER), zeros_by_order(t, K.ORDER)
         for g in range(K.G):
-            phi = PROFILE(place, g, 1.0, K.CONSTANTS, K.ORDER)
+            phi = at_centre(place, g, 1.0, PROFILE, K)
             sums = add_scaled(sums, tl.load(pointers + g * K.STRIDE_G, at.mask, 0.0).to(tl.float32), phi)
             totals = add_scaled(totals, grid.normalised.to(tl.float32), phi)
         total_dx += finish_channel(sums, totals, grid, domain.gain, s, ds, at, channel, K)

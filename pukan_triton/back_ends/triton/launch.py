@@ -11,10 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...bases import Basis
+from ...bases import Basis, Knotted
+from ...bases.knotted import Bumps
 from ...grid import GridTable
 from ..protocol import Terms, Wanted, channel_count, empty_gradients, highest_order, plain_memory
-from . import kernels, profiles, tiles
+from . import kernels, knotted, profiles, tiles
 
 
 class Constants(NamedTuple):
@@ -26,9 +27,7 @@ class Constants(NamedTuple):
     STRIDE_O: int  # of the weight; or of the stored features, with rows for outputs
     STRIDE_I: int
     STRIDE_G: int
-    SLOT: int
     CONSTANTS: tuple[float, ...]
-    WINDOW: tuple[float, ...]
     CHANNELS: int
     TERM_INDICES: tuple[int, ...]  # see terms.py
     TERM_ORDERS: tuple[int, ...]
@@ -40,6 +39,14 @@ class Constants(NamedTuple):
     BLOCK_O: int
     BLOCK_G: int
     GROUPS: int
+    SLOT: int = 0  # these two are for a grid
+    WINDOW: tuple[float, ...] = ()
+    KNOTS: int = 0  # and the rest for a knotted basis; this is the length of a row
+    IS_BUMP: bool = False
+    DEGREE: int = 0
+    FORGIVING: bool = False
+    NORMALIZE: bool = False
+    GUARD: float = 1.0
 
 
 class Problem(NamedTuple):
@@ -51,7 +58,7 @@ class Problem(NamedTuple):
     strides: tuple[int, ...]
     itemsize: int
     products: str
-    basis: Basis
+    basis: Basis | Knotted
     terms: Terms
     plain: bool
 
@@ -153,7 +160,7 @@ def _specialisation(argument: Tensor | int | None) -> Any:
 def variants(problem: Problem, order: int) -> list[Variant]:
     """One for each tile, in order of preference. `_launch` strikes out those that prove too large for the device."""
     name, device, shape, strides, itemsize, products, basis, terms, plain = problem
-    if (profile := getattr(profiles, basis.family, None)) is None:
+    if (profile := getattr(profiles, basis.family, getattr(knotted, basis.family, None))) is None:
         raise NotImplementedError(f"the {basis.name} basis needs a function {basis.family!r} in triton/profiles.py")
     outputs, inputs, centres = shape
     by_channel = [[(t, n) for t, (c, n) in enumerate(terms) if c == channel] for channel in range(channel_count(terms))]
@@ -167,9 +174,7 @@ def variants(problem: Problem, order: int) -> list[Variant]:
             STRIDE_O=strides[0] if outputs > 1 else inputs * centres,  # torch gives an axis of one any stride
             STRIDE_I=strides[1],
             STRIDE_G=strides[2],
-            SLOT=basis.slot,
             CONSTANTS=basis.constants,
-            WINDOW=tuple(basis.window(torch.float32, order)),
             CHANNELS=len(by_channel),
             TERM_INDICES=indices,
             TERM_ORDERS=orders,
@@ -181,6 +186,7 @@ def variants(problem: Problem, order: int) -> list[Variant]:
             BLOCK_O=tile.outputs,
             BLOCK_G=tile.centres,
             GROUPS=tile.groups,
+            **_basis_constants(basis, centres, order),
         )
         # Triton 3.6 compiles a field as a constant only if it is wrapped, and its interpreter needs plain values.
         K = constants if triton.knobs.runtime.interpret else Constants._make(map(tl.constexpr, constants))
@@ -193,7 +199,22 @@ def variants(problem: Problem, order: int) -> list[Variant]:
         }
         return Variant(constants, options, {})
 
-    return [variant(tile) for tile in tiles.choices(name, shape, itemsize, products, plain)]
+    # A knotted basis holds as many values for each input as derivatives do.
+    is_small = plain and isinstance(basis, Basis)
+    return [variant(tile) for tile in tiles.choices(name, shape, itemsize, products, is_small)]
+
+
+def _basis_constants(basis: Basis | Knotted, centres: int, order: int) -> dict[str, Any]:
+    if isinstance(basis, Basis):
+        return {"SLOT": basis.slot, "WINDOW": tuple(basis.window(torch.float32, order))}
+    return {
+        "KNOTS": basis.row_length(centres),
+        "IS_BUMP": isinstance(basis, Bumps),
+        "DEGREE": basis.degree,
+        "FORGIVING": basis.forgiving,
+        "NORMALIZE": basis.normalize,
+        "GUARD": basis.guard if basis.normalize else 1.0,
+    }
 
 
 def _tiles_of_x(x: Tensor, K: Constants) -> int:

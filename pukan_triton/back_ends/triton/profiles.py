@@ -21,6 +21,15 @@ class Place(NamedTuple):
 
 
 @triton.jit
+def times_gain(in_t, gain):
+    """Derivatives in t as derivatives in x."""
+    in_x, power = (in_t[0],), gain
+    for n in tl.static_range(1, len(in_t)):
+        in_x, power = in_x + (in_t[n] * power,), power * gain
+    return in_x
+
+
+@triton.jit
 def side_of(place, g):
     return tl.where(place.cell >= g, 1.0, -1.0)
 

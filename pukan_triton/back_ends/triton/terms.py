@@ -8,7 +8,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .features import add_scaled, normalised, times_gain, zeros_by_order
+from .features import add_scaled, normalised, zeros_by_order
+from .profiles import times_gain
 
 
 class Inputs(NamedTuple):

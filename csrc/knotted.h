@@ -1,0 +1,148 @@
+// The bases of pukan_triton/bases/knotted.py, whose features one row of `knots` places. Lanes run along rows.
+#pragma once
+
+#include <utility>
+
+#include "features.h"
+
+namespace pukan {
+
+constexpr int kMaxSplineDegree = 5;
+constexpr double kBumpReach = 1e3, kTau = 6.283185307179586;
+
+// Their numbers follow the profiles'.
+constexpr const char* kKnottedNames[] = {"spline", "wave", "chebyshev"};
+enum KnottedFamily : Index { kSpline = kFamilies, kWave, kChebyshev };
+
+// Only Degree + 1 splines reach a row. They are made from the knots around its cell, and then put in their places.
+template <int Degree, class T>
+void evaluate_splines(const Plan& plan, const T* knots, const T* x, Index rows, const Features<T>& out) {
+  const Index count = plan.centres, last_knot = count + Degree, window = plan.window;
+  const bool is_sorted = std::is_sorted(knots, knots + last_knot + 1);
+  for (Index r = 0; r < rows; r += kLanes<T>) {
+    const Vec<T> at = load(x + r);
+    auto cells = splat<T>(0) == splat<T>(0);  // -1 in each lane, as is a comparison that holds
+    for (Index j = 0; j <= last_knot; ++j) cells -= at >= knots[j];
+
+    // Beyond the ends, the end knots stand in: they shape only splines that do not exist.
+    Vec<T> left[Degree + 1] = {}, right[Degree + 1] = {};
+    for (int lane = 0; lane < kLanes<T>; ++lane) {
+      PUKAN_UNROLL for (int j = 0; j <= Degree; ++j) {
+        left[j][lane] = knots[std::max<Index>(cells[lane] - j, 0)];
+        right[j][lane] = knots[std::min<Index>(cells[lane] + 1 + j, last_knot)];
+      }
+    }
+    Vec<T> inverse_span[Degree][Degree], lower_share[Degree][Degree] = {};  // by step, and by spline
+    PUKAN_UNROLL for (int step = 0; step < Degree; ++step) {
+      PUKAN_UNROLL for (int j = 0; j <= step; ++j) inverse_span[step][j] = 1 / (right[j] - left[step - j]);
+    }
+
+    const Vec<T> elsewhere = !is_sorted       ? splat(std::numeric_limits<T>::quiet_NaN())
+                             : plan.forgiving ? Vec<T>{}
+                                              : 0 * at;
+    for (Index n = 0; n <= plan.order; ++n) {
+      Vec<T> phi[Degree + 1] = {splat<T>(n == 0)};
+      PUKAN_UNROLL for (int step = 0; step < Degree; ++step) {
+        Vec<T> rising = {};
+        PUKAN_UNROLL for (int j = 0; j <= step; ++j) {
+          const Vec<T> share = phi[j] * inverse_span[step][j], slope = T(n) * lower_share[step][j];
+          phi[j] = rising + ((right[j] - at) * share - slope);
+          rising = (at - left[step - j]) * share + slope;
+          lower_share[step][j] = share;
+        }
+        phi[step + 1] = rising;
+        if (plan.forgiving) {
+          phi[0] = left[step + 1] == left[0] ? Vec<T>{} : phi[0];
+          phi[step + 1] = right[step + 1] == right[0] ? Vec<T>{} : phi[step + 1];
+        }
+      }
+      for (Index k = 0; k < window; ++k) store(out.psi[n][k] + r, elsewhere);
+      for (int lane = 0; lane < kLanes<T>; ++lane) {
+        const Index lowest = cells[lane] - Degree, first = std::clamp<Index>(lowest, 0, count - window);
+        out.first[r + lane] = first;
+        PUKAN_UNROLL for (int j = 0; j <= Degree; ++j) {
+          if (is_sorted && lowest + j >= 0 && lowest + j < count)
+            out.psi[n][lowest + j - first][r + lane] = phi[j][lane];
+        }
+      }
+    }
+  }
+}
+
+template <int Order, class T, class Profile>
+void evaluate_bumps(Profile profile, const Plan& plan, const T* knots, const T* x, Index rows, Features<T> out) {
+  const T *centres = knots, *rates = knots + plan.centres;
+  for (Index r = 0; r < rows; r += kLanes<T>) {
+    const Vec<T> at = load(x + r), zero = {};
+    Vec<T> total[Order + 1] = {};
+    in_batches<Order>(plan.centres, [&](Index first, auto count) __attribute__((always_inline)) {
+      constexpr int kCount = count;
+      Vec<T> u[kCount], decay[kCount], phi[Order + 1];
+      PUKAN_UNROLL for (int j = 0; j < kCount; ++j) {
+        u[j] = clamp<T>((at - centres[first + j]) * rates[first + j], -kBumpReach, kBumpReach);
+        decay[j] = profile.exponent(Place<T, false>(u[j]), zero);
+      }
+      exp2<T>(decay);
+      PUKAN_UNROLL for (int j = 0; j < kCount; ++j) {
+        profile.at(Place<T, false>(u[j]), zero, decay[j], phi);
+        const Vec<T> gain = plan.forgiving ? (u[j] == 0 ? zero : splat(rates[first + j])) : splat(rates[first + j]);
+        Vec<T> power = splat<T>(1);
+        PUKAN_UNROLL for (int n = 0; n <= Order; ++n) {
+          total[n] += phi[n] * power, store(out.psi[n][first + j] + r, phi[n] * power);
+          power *= gain;
+        }
+      }
+    });
+    store_totals<Order>(plan, total, r, out);
+  }
+  if (plan.normalize) normalise<Order>(plan, T(1), rows, out);
+}
+
+template <class T>
+void evaluate_waves(const Plan& plan, const T* knots, const T* x, Index rows, const Features<T>& out) {
+  for (Index g = 0; g < plan.centres; ++g) {
+    const T frequency = knots[g], phase = knots[plan.centres + g];
+    T gain = 1;
+    for (Index n = 0; n <= plan.order; ++n, gain *= T(kTau) * frequency) {
+      const T shift = phase + T(0.25) * n;  // a derivative is a quarter turn ahead
+      for (Index r = 0; r < rows; r += kLanes<T>) {
+        const Vec<T> turns = frequency * load(x + r);
+        store(out.psi[n][g] + r, gain * sine_of_turns<T>(turns - nearest<T>(turns) + shift));
+      }
+    }
+  }
+}
+
+template <class T>
+void evaluate_chebyshev(const Plan& plan, const T* knots, const T* x, Index rows, const Features<T>& out) {
+  const T middle = knots[0], rate = knots[1];
+  for (Index n = 0; n <= plan.order; ++n) {
+    for (Index r = 0; r < rows; r += kLanes<T>) {
+      const Vec<T> u = (load(x + r) - middle) * rate;
+      Vec<T> before = {}, now = splat<T>(n == 0);
+      store(out.psi[n][0] + r, now);
+      for (Index g = 1; g < plan.centres; ++g) {
+        const Vec<T> raised = n ? u * now + n * rate * load(out.psi[n - 1][g - 1] + r) : u * now;
+        before = std::exchange(now, g > 1 ? 2 * raised - before : raised);
+        store(out.psi[n][g] + r, now);
+      }
+    }
+  }
+}
+
+// One input's features up to plan.order, for `rows` values x padded to whole vectors.
+template <class T>
+void evaluate_knotted(const Plan& plan, const T* knots, const T* x, Index rows, const Features<T>& out) {
+  if (plan.family == kWave) return evaluate_waves(plan, knots, x, rows, out);
+  if (plan.family == kChebyshev) return evaluate_chebyshev(plan, knots, x, rows, out);
+  if (plan.family == kSpline) {
+    return with_constant<1, kMaxSplineDegree>(plan.knots - plan.centres - 1, [&](auto degree) {
+      evaluate_splines<decltype(degree)::value>(plan, knots, x, rows, out);
+    });
+  }
+  with_profile<T>(plan, [&](auto order, auto profile) {
+    evaluate_bumps<decltype(order)::value>(profile, plan, knots, x, rows, out);
+  });
+}
+
+}  // namespace pukan

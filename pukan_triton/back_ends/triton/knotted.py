@@ -1,0 +1,115 @@
+"""The bases of `bases/knotted.py` as device functions. Each family's gives what a profile gives, in x."""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...bases import knotted
+from .profiles import Place, times_gain
+
+BUMP_REACH, TAU = tl.constexpr(knotted.BUMP_REACH), tl.constexpr(math.tau)
+
+
+class KnottedPlace(NamedTuple):
+    t: tl.tensor  # x itself
+    knots: tl.tensor  # pointers to each input's row
+    lowest: tl.tensor  # for splines: the first that reaches x
+    elsewhere: tl.tensor  # the value of those that do not
+    reaching: tuple  # the values of those that do, at order * (degree + 1) + spline
+
+
+@triton.jit
+def knotted_place(x, knots, K: tl.constexpr):
+    """Splines are made here, once for all the centres, from the knots around x's cell."""
+    lowest, elsewhere, reaching = 0, 0.0, (0.0,)
+    if K.DEGREE > 0:
+        cell, previous = tl.full(x.shape, -1, tl.int32), tl.load(knots)
+        elsewhere = tl.zeros_like(previous)
+        for j in range(K.KNOTS):
+            knot = tl.load(knots + j)
+            cell += (x >= knot).to(tl.int32)
+            elsewhere, previous = tl.where(previous > knot, float("nan"), elsewhere), knot
+        lowest, reaching = cell - K.DEGREE, splines_around(x, knots, cell, K)
+        if not K.FORGIVING:
+            elsewhere = elsewhere + x * 0
+    return KnottedPlace(x, knots, lowest, elsewhere, reaching)
+
+
+@triton.jit
+def splines_around(x, knots, cell, K: tl.constexpr):
+    left, right = (), ()
+    for j in tl.static_range(K.DEGREE + 1):  # beyond the ends, the end knots stand in
+        left = left + (tl.load(knots + tl.maximum(cell - j, 0)),)
+        right = right + (tl.load(knots + tl.minimum(cell + 1 + j, K.KNOTS - 1)),)
+    phi = (1.0,)
+    for _ in tl.static_range(K.ORDER):
+        phi = phi + (0.0,)
+    for step in tl.static_range(K.DEGREE):
+        raised = ()
+        for n in tl.static_range(K.ORDER + 1):
+            rising = 0.0
+            for j in tl.static_range(step + 1):
+                inverse_span = 1 / (right[j] - left[step - j])
+                share, slope = inverse_span * phi[n * (step + 1) + j], 0.0
+                if n > 0:
+                    slope = inverse_span * phi[(n - 1) * (step + 1) + j] * n
+                value = (right[j] - x) * share - slope + rising
+                if K.FORGIVING and j == 0:
+                    value = tl.where(left[step + 1] == left[0], 0.0, value)
+                raised, rising = raised + (value,), (x - left[step - j]) * share + slope
+            if K.FORGIVING:
+                rising = tl.where(right[step + 1] == right[0], 0.0, rising)
+            raised = raised + (rising,)
+        phi = raised
+    return phi
+
+
+@triton.jit
+def spline(place, g, factor, K: tl.constexpr):
+    phi = ()
+    for n in tl.static_range(K.ORDER + 1):
+        value = 0.0
+        for j in tl.static_range(K.DEGREE + 1):
+            value = tl.where(place.lowest + j == g, place.reaching[n * (K.DEGREE + 1) + j], value)
+        phi = phi + ((value + place.elsewhere) * factor,)
+    return phi
+
+
+@triton.jit
+def bump(place, g, factor, PROFILE: tl.constexpr, K: tl.constexpr):
+    rate = tl.load(place.knots + K.G + g)
+    u = (place.t - tl.load(place.knots + g)) * rate
+    u = tl.where(tl.abs(u) > BUMP_REACH, BUMP_REACH, u)
+    in_u = PROFILE(
+        Place(u, u, u, tl.full((), 1.0, tl.float32), tl.full((), 0, tl.int1)), 0.0, factor, K.CONSTANTS, K.ORDER
+    )
+    if K.FORGIVING:
+        rate = tl.where(u == 0, 0.0, rate)
+    return times_gain(in_u, rate)
+
+
+@triton.jit
+def wave(place, g, factor, K: tl.constexpr):
+    frequency = tl.load(place.knots + g)
+    turns = frequency * place.t
+    angle = (turns - tl.floor(turns + 0.5) + tl.load(place.knots + K.G + g)) * TAU
+    sine, cosine = tl.sin(angle) * factor, tl.cos(angle) * factor
+    return times_gain((sine, cosine, -sine, -cosine, sine, cosine), frequency * TAU)
+
+
+@triton.jit
+def chebyshev(place, g, factor, K: tl.constexpr):
+    """The recurrence runs to the last polynomial, and stands still from the g-th."""
+    rate = tl.load(place.knots + 1)
+    u, g = tl.broadcast((place.t - tl.load(place.knots)) * rate, g)
+    now, before = (tl.zeros_like(u) + factor,), (u * factor,)  # T(-1) = T(1)
+    for n in tl.static_range(1, K.ORDER + 1):
+        now, before = now + (tl.zeros_like(u),), before + (tl.zeros_like(u) + factor * (n == 1),)
+    for step in range(K.G - 1):
+        following = (tl.where(step < g, 2 * u * now[0] - before[0], now[0]),)
+        for n in tl.static_range(1, K.ORDER + 1):
+            following = following + (tl.where(step < g, 2 * (u * now[n] + now[n - 1] * n) - before[n], now[n]),)
+        now, before = following, now
+    return times_gain(now, rate)
