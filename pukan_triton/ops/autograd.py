@@ -3,6 +3,7 @@
 See `back_ends.protocol` for the scalar T whose partial derivatives these are.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -53,9 +54,14 @@ def gradients(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, call: Call
         return _STANDARD_OPS.gradients(x, weight, s, v, call.grid, call.terms, wanted)
     if mode == "traced":
         return _only(wanted, _gradients_op(x, weight, s, v, *_flat(call), list(wanted)))
-    if torch.is_grad_enabled():
+    if not torch.is_grad_enabled():
+        return _run_gradients(x, weight, s, v, call, wanted)
+    if wanted.weight or min(x.itemsize, weight.itemsize) < 4:  # in half precision, a slope by itself could overflow
         return _Gradients.apply(x, weight, s, v, call, wanted)
-    return _run_gradients(x, weight, s, v, call, wanted)
+    slopes = _Slopes(x, weight, v, call, {})
+    by_rise = slopes.attached([0] * wanted.s + [1] * wanted.x, _AllSlopes.apply(x, weight, v, call, slopes.known))
+    dx = None if not wanted.x else by_rise[1].squeeze(0) if s is None else _dot(s, by_rise[1])
+    return dx, None, by_rise.get(0)
 
 
 def features(x: Tensor, call: Call, dtype: torch.dtype) -> Tensor:
@@ -183,6 +189,71 @@ class _Gradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         return *_gradients_rule(ctx, *grads), None, None
+
+
+class _Slopes(NamedTuple):
+    """dT/ds for one v, with the terms' orders raised by 0, 1, 2...: each is the derivative in x of the one before."""
+
+    x: Tensor
+    weight: Tensor
+    v: Tensor
+    call: Call
+    known: dict[int, Tensor]  # by rise, with no graph
+
+    def attached(self, rises: list[int], zeros: Sequence[Tensor]) -> dict[int, Tensor]:
+        x, weight, v, call, known = self
+        missing = [rise for rise in rises if rise not in known]
+        if missing == [1] and call.terms is PLAIN:  # which has routes of its own
+            known[1] = _run_gradients(x, weight, None, v, call, Wanted(x=True, weight=False, s=False))[0]
+        elif missing:
+            raised = _raised(call, missing)
+            unread = x.new_empty(len(raised.terms), *x.shape)
+            ds = _run_gradients(x, weight, unread, v, raised, Wanted(x=False, weight=False, s=True))[2]
+            known.update(zip(missing, ds.chunk(len(missing)), strict=True))
+        return {rise: zeros[rise] + known[rise] for rise in rises}
+
+
+class _AllSlopes(torch.autograd.Function):
+    """One node for all of a `_Slopes`. Its outputs are zeros, to which values are added once an order is needed.
+
+    Nested autograd visits every node again at each order. With a node for each rise, it would evaluate the same rise
+    again at every visit, and make a kernel call for each node where this makes one for all.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, v: Tensor, call: Call, known: dict[int, Tensor]) -> Any:
+        zero, shape = x.new_zeros(()), (len(call.terms), *x.shape)
+        zeros = tuple(zero.expand(shape) for _ in range(call.kernel_orders - highest_order(call.terms)))
+        _save(ctx, call, True, x, weight, v, *zeros)
+        ctx.known = known
+        ctx.set_materialize_grads(False)
+        return zeros
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        x, weight, v, *zeros = ctx.saved_tensors
+        need_x, need_weight, need_v = _needs(ctx, x, weight, 3)
+        if not (rises := [rise for rise, grad in enumerate(grads) if grad is not None]):
+            return None, None, None, None, None
+        s, call = _joined([grads[rise] for rise in rises]), _raised(ctx.call, rises)
+        reuses = need_x and torch.is_grad_enabled() and _mode(call, True, s) == "eager"
+        dx, dweight, _ = gradients(x, weight, s, v, call, Wanted(need_x and not reuses, need_weight, False))
+        if reuses:
+            next_up = _Slopes(x, weight, v, ctx.call, ctx.known).attached([rise + 1 for rise in rises], zeros)
+            dx = _dot(s, _joined(list(next_up.values())))
+        return dx, dweight, forward(x, weight, s, call).view_as(v) if need_v else None, None, None
+
+
+def _raised(call: Call, rises: list[int]) -> Call:
+    return call._replace(terms=tuple((channel, order + rise) for rise in rises for channel, order in call.terms))
+
+
+def _joined(factors: list[Tensor]) -> Tensor:
+    return factors[0] if len(factors) == 1 else torch.cat(factors)
+
+
+def _dot(s: Tensor, slopes: Tensor) -> Tensor:
+    return (s * slopes).squeeze(0) if len(s) == 1 else (s * slopes).sum(0)
 
 
 class _Features(torch.autograd.Function):
