@@ -16,16 +16,17 @@ MAX_FEATURES = 2**24  # inputs or outputs
 
 
 class StandIn(Tensor):
-    """A tensor whose `__torch_function__` takes over `apply_terms`, `features` and `as_data` too."""
+    """A tensor whose `__torch_function__` takes over `apply_terms` and `features` too."""
+
+    training_data: Tensor | None  # the values that a layer may choose its domain from; none outside training
+
+
+def as_data(x: Any) -> Any:
+    return x.training_data if isinstance(x, StandIn) else x
 
 
 def _handed_over(function: Callable, stand_in: StandIn, *args: Any) -> Any:
     return type(stand_in).__torch_function__(function, (), args)
-
-
-def as_data(x: Tensor) -> Tensor | None:
-    """The values that a layer may choose its domain from. A stand-in has none outside training."""
-    return _handed_over(as_data, x, x) if isinstance(x, StandIn) else x
 
 
 def apply(x: Tensor, weight: Tensor, grid: GridTable, backend: str) -> Tensor:

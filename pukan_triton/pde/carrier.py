@@ -16,9 +16,10 @@ from .. import modes, ops
 from .jet import Jet, NoRule
 from .rules import CONSTANTS, RULES, VIEWS, name_of
 
+_LISTS = (list, tuple)
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _IN_PLACE_KEYWORDS = ("inplace", "out")
-_CANNOT_VARY = (bool, int, float, str, Tensor, torch.dtype, torch.device, torch.SymInt, torch.SymBool)
+_CANNOT_VARY = (bool, int, float, str, Tensor, torch.dtype, torch.device, torch.SymInt, torch.SymBool, list)
 _NOT_A_NUMBER = torch.tensor(float("nan"), device="cpu", requires_grad=True)
 
 
@@ -74,40 +75,42 @@ class _EagerCarrier(Carrier):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        cargoes = _cargoes([*args, *(kwargs or {}).values()])
+        cargoes = _cargoes(args, kwargs or {})
         if live := [cargo for cargo in cargoes if cargo.sweep.is_running]:
             raise live[0].sweep.end("TorchScript, torch.func or a C++ extension")
         return op(*_mapped(_unwrapped, args), **_mapped(_unwrapped, kwargs or {}))
 
 
 def carry(sweep: Sweep, value: Tensor, jet: Jet | str, memory: Memory | None = None) -> Carrier:
-    if isinstance(jet, Jet) and value.dtype != jet.first.dtype:  # a constant has promoted it
-        jet = jet.mapped(value, jet.rows, lambda part: part.to(value.dtype))
-    if value.is_complex() and isinstance(jet, Jet):
-        jet = "complex numbers"
     if torch.compiler.is_dynamo_compiling():
         # The compiler cannot trace a tensor with no memory. It would not notice a custom Function whose inputs need
         # no gradient.
         carrier = _NOT_A_NUMBER.to(value.device, value.dtype).expand(value.shape).as_subclass(Carrier)
     else:
         carrier = modes.without_memory(_EagerCarrier, value)
-    memory = memory or Memory()
+    return _loaded(carrier, sweep, value, jet, memory or Memory())
+
+
+def _loaded(carrier: Carrier, sweep: Sweep, value: Tensor, jet: Jet | str, memory: Memory) -> Carrier:
+    if isinstance(jet, Jet) and value.is_complex():
+        jet = "complex numbers"
+    elif isinstance(jet, Jet) and value.dtype != jet.first.dtype:  # a constant has promoted it
+        jet = jet.mapped(value, jet.rows, lambda part: part.to(value.dtype))
     carrier.cargo = Cargo(sweep, value, jet, memory, memory.writes)
+    carrier.training_data = ops.as_data(value) if sweep.trainable else None
     return carrier
 
 
-def _mapped(function: Callable, tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: _mapped(function, branch) for key, branch in tree.items()}
-    if type(tree) in (list, tuple):
-        return type(tree)([_mapped(function, branch) for branch in tree])
-    return function(tree)
+def _mapped(function: Callable, items: Any) -> Any:
+    """For arguments, keywords or results. An op's tensors are at most one list deep."""
+    if type(items) is dict:
+        return dict(zip(items, _mapped(function, list(items.values())), strict=True)) if items else {}
+    return [type(x)([function(y) for y in x]) if type(x) in _LISTS else function(x) for x in items]
 
 
-def _cargoes(tree: Any) -> list[Cargo]:
-    if type(tree) in (list, tuple):
-        return [cargo for branch in tree for cargo in _cargoes(branch)]
-    return [tree.cargo] if isinstance(tree, Carrier) else []
+def _cargoes(args: Any, kwargs: dict[str, Any]) -> list[Cargo]:
+    arguments = (*args, *kwargs.values())
+    return [y.cargo for x in arguments for y in (x if type(x) in _LISTS else (x,)) if isinstance(y, Carrier)]
 
 
 def _unwrapped(x: Any) -> Any:
@@ -158,18 +161,16 @@ def _parameters(op: Any) -> tuple[int, tuple[str, ...]]:
 
 
 def _call(op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    cargoes = _cargoes([*args, *kwargs.values()])
+    cargoes = _cargoes(args, kwargs)
     if not all(_is_live(cargo.sweep) for cargo in cargoes):
         args, kwargs = _mapped(_value_if_left_over, args), _mapped(_value_if_left_over, kwargs)
-        if not (cargoes := _cargoes([*args, *kwargs.values()])):
+        if not (cargoes := _cargoes(args, kwargs)):
             return op(*args, **kwargs)
     sweep = _innermost([cargo.sweep for cargo in cargoes])
     call, own = _Call(op, name, args, kwargs, sweep), [cargo for cargo in cargoes if cargo.sweep is sweep]
     lost = [jet for jet in [cargo.checked_jet() for cargo in own] if isinstance(jet, str)]
     if modes.may_be_in_custom_function():
         raise sweep.end("a custom autograd Function")
-    if op is ops.as_data:
-        return call.on_values() if sweep.trainable else None
     if (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
         return _in_place(call, lost)
     if name == "__setitem__" or kwargs.get("out") is not None:
@@ -179,7 +180,7 @@ def _call(op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         return call.on_values()
     if not lost and (result := call.by_rule()) is not None:
         memory = own[0].memory if name in VIEWS else None
-        return _mapped(lambda x: carry(sweep, x.value, x, memory) if isinstance(x, Jet) else x, result)
+        return _mapped(lambda x: carry(sweep, x.value, x, memory) if isinstance(x, Jet) else x, [result])[0]
     return _without_derivatives(call, lost[0] if lost else f"`{name}`", own[0].memory)
 
 
@@ -242,8 +243,7 @@ def _in_place(call: _Call, lost: list[str]) -> Carrier:
     if (result.value.shape, result.value.dtype) != (before.value.shape, before.value.dtype):
         raise call.sweep.end(f"`{name}` in place")
     before.memory.writes += 1
-    target.cargo = Cargo(call.sweep, result.value, result, before.memory, before.memory.writes)
-    return target
+    return _loaded(target, call.sweep, result.value, result, before.memory)
 
 
 def _without_derivatives(call: _Call, cause: str, memory: Memory) -> Any:
@@ -258,4 +258,4 @@ def _without_derivatives(call: _Call, cause: str, memory: Memory) -> Any:
         result = call.on_values()
     except RuntimeError as error:  # `autograd.grad` needs a graph that a sweep does not build
         raise call.sweep.end(cause) from error
-    return type(result)([marked(x) for x in result]) if isinstance(result, tuple) else _mapped(marked, result)
+    return type(result)(_mapped(marked, result)) if isinstance(result, tuple | list) else marked(result)

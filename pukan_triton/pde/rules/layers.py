@@ -1,17 +1,20 @@
 """The package's own ops. All of a jet's channels go through a layer in one kernel call."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ... import ops
+from ... import modes, ops
 from ...back_ends.protocol import Terms, channel_count
 from ...grid import GridTable
-from ..jet import Jet, NoRule, chain, common_rows, plus
+from ..jet import Jet, NoRule, chain, common_rows, plus, value_of
 from .layout import reshaped
 from .table import name_of, rule
+
+Blocks = dict[tuple[int, int], Any]  # factors for a run of channels, by its first channel and its rise in order
 
 
 @rule(name_of(ops.apply_terms))
@@ -20,44 +23,48 @@ def _apply_terms(op: Callable, x: Any, weight: Tensor, s: Any, grid: GridTable, 
 
     The factors s are there when the call is itself a sweep's, inside the model that this sweep differentiates.
     """
-    if not isinstance(x, Jet) or isinstance(weight, Jet):
+    if not isinstance(x, Jet) or isinstance(weight, Jet) or x.rows[-1]:
         raise NoRule
-    x.own_axis(-1)
-    request, channels, shape = x.request, channel_count(terms), (len(terms), *x.value.shape)
-    first, second = 1, 1 + request.inputs  # where their blocks of channels start, after the value's
-
-    # Each block of factors is (directions, terms, rows, inputs). Its key is its first channel, and the rise in order.
-    blocks: dict[tuple[int, int], Tensor | None]
-    if s is None:
-        blocks = {(0, 0): x.value.new_ones(1, 1, 1, 1), (first, 1): x.first.unsqueeze(1)}
-        blocks[second, 2] = request.pairs(x.first, x.first).unsqueeze(1)
-        blocks[second, 1] = None if x.second is None else x.second.unsqueeze(1)
-    else:
-        blocks = _with_factors(x.with_axes(3), s, first, second)
-    given = {key: block for key, block in blocks.items() if block is not None}
-    factors = torch.cat([block.expand(-1, *shape) for block in given.values()]).flatten(0, 1)
-    new_terms = [
-        ((start + k) * channels + channel, order + rise)
-        for (start, rise), block in given.items()
-        for k in range(len(block))
-        for channel, order in terms
-    ]
-    y = ops.apply_terms(x.value, weight, factors, grid, tuple(new_terms), backend)
-    value, *parts = (y if s is None else y.unflatten(0, (-1, channels))).split([1, request.inputs, request.channels])
-    return Jet(value.squeeze(0), parts[0], parts[1], x.rows if s is None else (0, *x.rows), request)
+    request, (rows, inputs), second = x.request, x.value.shape, 1 + x.request.inputs
+    blocks: Blocks = {(0, 0): x.value.new_ones(1, 1, 1), (1, 1): x.first, (second, 2): request.pairs(x.first, x.first)}
+    if x.second is not None:
+        blocks[second, 1] = x.second
+    if s is not None:
+        blocks = _times_factors(blocks, x, s)
+    factors = torch.cat([block.expand(-1, rows, inputs) for block in blocks.values()])
+    runs = tuple([(start, rise, modes.fixed(block.shape[0]) // len(terms)) for (start, rise), block in blocks.items()])
+    y = ops.apply_terms(x.value, weight, factors, grid, _terms_for(terms, runs), backend)
+    y = y if s is None else y.unflatten(0, (-1, channel_count(terms)))
+    value, first, curvature = y.split_with_sizes([1, request.inputs, request.channels])
+    return Jet(value.squeeze(0), first, curvature, x.rows if s is None else (0, *x.rows), request)
 
 
-def _with_factors(x: Jet, s: Any, first: int, second: int) -> dict[tuple[int, int], Any]:
-    """The derivatives of s psi(x), by the product rule."""
-    factor = s.value if isinstance(s, Jet) else s
-    blocks = {(0, 0): factor.unsqueeze(0), (first, 1): x.first * factor}
-    blocks[second, 2] = x.request.pairs(x.first, x.first) * factor
-    blocks[second, 1] = None if x.second is None else x.second * factor
+def _times_factors(blocks: Blocks, x: Jet, s: Any) -> Blocks:
+    """From the derivatives of psi(x) to those of s psi(x), by the product rule."""
+    factor, second = value_of(s), 1 + x.request.inputs
+    blocks = {key: block.unsqueeze(1) * factor for key, block in blocks.items()}
     if isinstance(s, Jet):
-        common_rows([x, s])
-        blocks[second, 1] = plus(blocks[second, 1], x.request.cross(x.first, s.first))
-        blocks[first, 0], blocks[second, 0] = s.first, s.second
-    return blocks
+        common_rows([x.with_axes(3), s])
+        blocks[second, 1] = plus(blocks.get((second, 1)), x.request.cross(x.first.unsqueeze(1), s.first))
+        blocks[1, 0], blocks[second, 0] = s.first, s.second
+    return {key: block.expand(-1, *factor.shape).flatten(0, 1) for key, block in blocks.items() if block is not None}
+
+
+@modes.constant_when_compiled
+def _terms_for(terms: Terms, runs: tuple[tuple[int, int, int], ...]) -> Terms:
+    return _cached_terms(terms, runs)
+
+
+@functools.lru_cache(maxsize=256)
+def _cached_terms(terms: Terms, runs: tuple[tuple[int, int, int], ...]) -> Terms:
+    """Each of the jet's channels gets a copy of the call's own."""
+    channels = channel_count(terms)
+    return tuple(
+        ((start + k) * channels + channel, order + rise)
+        for start, rise, count in runs
+        for k in range(count)
+        for channel, order in terms
+    )
 
 
 @rule(name_of(ops.features))
