@@ -4,7 +4,7 @@ import contextlib
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeVar, cast
 
 import torch
@@ -17,6 +17,7 @@ Subclass = TypeVar("Subclass", bound=Tensor)
 Number = TypeVar("Number", int, float)
 
 _ORDINARY = (Tensor, nn.Parameter)
+_TRANSFORMS = {"VmapInterpreter": "vmap", "JvpInterpreter": "jvp", "GradInterpreter": "grad"}
 
 
 def current(*tensors: Tensor | None) -> Mode:
@@ -25,7 +26,7 @@ def current(*tensors: Tensor | None) -> Mode:
     "eager": kernels may read the tensors' memory.
     "traced": torch.compile or a dispatch mode records the call, so kernels must run as a registered op.
     "plain ops": only standard ops are right. Through a custom op or Function, torch.func and forward-mode AD
-    can give silent zeros, and an exported graph would need this package.
+    can give silent zeros, and an exported graph would need this package. See `Transform` for a way round the first.
     """
     try:
         # torch 2.11's compiler folds `is_exporting()` to True even when it is not exporting; the flag is right.
@@ -37,15 +38,103 @@ def current(*tensors: Tensor | None) -> Mode:
             return "traced"
         if torch._C._get_tracing_state():
             return "plain ops"
-        is_batched = torch._C._functorch.is_legacy_batchedtensor
-        for tensor in tensors:
-            if tensor is not None and (type(tensor) not in _ORDINARY or is_batched(tensor)):
-                return "plain ops"
+        if not _are_ordinary(tensors):
+            return "plain ops"
     except AttributeError as missing:  # a later torch may drop a private name, and plain ops are right in every mode
         if not torch.compiler.is_dynamo_compiling():
             warnings.warn(f"pukan_triton uses its slower PyTorch reference with this torch: {missing}", stacklevel=1)
         return "plain ops"
     return "eager"
+
+
+def _are_ordinary(tensors: Sequence[Tensor | None]) -> bool:
+    """A zero tensor, such as the gradient of `sgn`, has no memory."""
+    is_batched = torch._C._functorch.is_legacy_batchedtensor
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in _ORDINARY or is_batched(tensor) or tensor._is_zerotensor()):
+            return False
+    return True
+
+
+def transformed(*tensors: Tensor | None) -> "Transform | Literal['eager', 'plain ops']":
+    """Where `current` says "plain ops": the innermost transform of torch.func, if that is the only reason.
+
+    Below the last `jvp`, forward-mode AD is still on but no tensor has a tangent, and the call is "eager" after all.
+    """
+    try:
+        if torch.compiler.is_dynamo_compiling() or is_exported() or torch._C._len_torch_dispatch_stack():
+            return "plain ops"
+        if torch._C._are_functorch_transforms_active():
+            transform = Transform()
+            has_subclass = any(type(t) not in _ORDINARY for t in tensors if t is not None)
+            return "plain ops" if has_subclass or transform.kind is None else transform
+        if forward_ad._current_level < 0 or not _are_ordinary(tensors):
+            return "plain ops"
+        return "plain ops" if any(_has_tangent(t) for t in tensors if t is not None) else "eager"
+    except AttributeError:
+        return "plain ops"
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    may_ask = not (torch.is_inference_mode_enabled() or tensor.is_inference())
+    return may_ask and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+class Transform:
+    """The innermost running transform of torch.func, which wraps the tensors that it acts on."""
+
+    def __init__(self) -> None:
+        innermost = torch._C._functorch.peek_interpreter_stack()
+        self._interpreter: Any = torch._functorch.pyfunctorch.coerce_cinterpreter(innermost)
+        self._level, self.kind = innermost.level(), _TRANSFORMS.get(type(self._interpreter).__name__)
+
+    def outside(self) -> contextlib.AbstractContextManager:
+        """For a while, only the transforms around this one run."""
+        return self._interpreter.lower()
+
+    @property
+    def batch_size(self) -> int:
+        return self._interpreter.batch_size()
+
+    def unwrapped(self, tensor: Tensor) -> tuple[Tensor, int | None]:
+        """The tensor as it is outside, and the axis that `vmap` maps over."""
+        if self.kind == "vmap":
+            return torch._C._functorch._unwrap_batched(alive(tensor), self._level)
+        return torch._C._functorch._unwrap_for_grad(alive(tensor), self._level), None
+
+    def wrapped(self, tensor: Tensor, axis: int = 0) -> Tensor:
+        if self.kind == "vmap":
+            return torch._C._functorch._add_batch_dim(tensor, axis, self._level)
+        return torch._C._functorch._wrap_for_grad(tensor, self._level)
+
+    def maps_over(self, *tensors: Tensor | None) -> bool:
+        return self.kind == "vmap" and any(self.unwrapped(t)[1] is not None for t in tensors if t is not None)
+
+    def with_backward(self, results: Sequence[Any], inputs: Sequence[Any], backward: Callable) -> tuple[Any, ...]:
+        """The wrapped results, as one autograd node of this transform: `backward(inputs, needs, gradients)`."""
+        with torch._functorch.utils.enable_single_level_autograd_function():
+            return cast(Any, _TransformNode).apply(list(results), backward, *inputs)
+
+
+class _TransformNode(torch.autograd.function._SingleLevelFunction):
+    @staticmethod
+    def forward(ctx: Any, results: list[Any], backward: Callable, *inputs: Any) -> Any:
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+        ctx.rule = backward
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        inputs, given = ([None if t is None else alive(t) for t in group] for group in (ctx.saved_tensors, grads))
+        return None, None, *ctx.rule(inputs, ctx.needs_input_grad[2:], given)
+
+
+def alive(tensor: Tensor) -> Tensor:
+    """Without the wrappers of transforms that have returned, as `vjp` has when its function is called."""
+    while torch._C._functorch.is_dead_tensor_wrapper(tensor):  # type: ignore[attr-defined]
+        tensor = torch._C._functorch.unwrap_if_dead(tensor)
+    return tensor
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -14,6 +14,8 @@ from .protocol import REACH_IN_SCALES, REACH_OF_A_RATIO, Gradients, Terms, Wante
 
 KERNEL_ORDERS = 0
 
+ByOrder = list[Tensor] | dict[int, Tensor]  # psi and its derivatives
+
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
@@ -95,7 +97,11 @@ def _offset_and_width(x: Tensor, values: Tensor, slot: int) -> tuple[Tensor, Ten
 
 
 def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, terms: Terms) -> Tensor:
-    phi = _channels(features(x, grid, highest_order(terms)), s, terms)
+    return forward_from(features(x, grid, highest_order(terms)), weight, s, terms)
+
+
+def forward_from(psi: ByOrder, weight: Tensor, s: Tensor | None, terms: Terms) -> Tensor:
+    phi = _channels(psi, s, terms)
     size = weight.shape[1] * weight.shape[2]  # `is_grads_batched` cannot flatten, and no rows leave -1 ambiguous
     return torch.nn.functional.linear(phi.reshape(*phi.shape[:-2], size).to(weight.dtype), weight.reshape(-1, size))
 
@@ -103,7 +109,12 @@ def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, terms:
 def gradients(
     x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, grid: GridTable, terms: Terms, wanted: Wanted
 ) -> Gradients:
-    psi = features(x, grid, highest_order(terms, wanted.x))
+    return gradients_from(features(x, grid, highest_order(terms, wanted.x)), x, weight, s, v, terms, wanted)
+
+
+def gradients_from(
+    psi: ByOrder, x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, terms: Terms, wanted: Wanted
+) -> Gradients:
     v = v.reshape(channel_count(terms), x.shape[0], weight.shape[0])
     dx = dweight = ds = None
     if wanted.x or wanted.s:
@@ -125,7 +136,7 @@ def contract(
 
 
 def _input_grads(
-    x: Tensor, s: Tensor | None, z: Tensor, psi: list[Tensor], terms: Terms, wanted: Wanted
+    x: Tensor, s: Tensor | None, z: Tensor, psi: ByOrder, terms: Terms, wanted: Wanted
 ) -> tuple[Tensor | None, Tensor | None]:
     def sums(raised: int) -> Tensor:
         return torch.stack([(z[channel] * psi[order + raised]).sum(-1) for channel, order in terms])
@@ -134,11 +145,11 @@ def _input_grads(
     return dx, sums(0).to(x.dtype) if wanted.s else None
 
 
-def _channels(psi: list[Tensor], s: Tensor | None, terms: Terms) -> Tensor:
+def _channels(psi: ByOrder, s: Tensor | None, terms: Terms) -> Tensor:
     """Each channel's sum of s * psi⁽ⁿ⁾ over its terms: (C, B, I, G), or (B, I, G) for the plain layer."""
     if s is None:
         return psi[0]
-    channels = [torch.zeros_like(psi[0])] * channel_count(terms)
+    channels = [torch.zeros_like(psi[terms[0][1]])] * channel_count(terms)
     for factor, (channel, order) in zip(s.unsqueeze(-1).unbind(), terms, strict=True):
         channels[channel] = channels[channel] + factor * psi[order]
     return torch.stack(channels)

@@ -3,43 +3,39 @@
 See `back_ends.protocol` for the scalar T whose partial derivatives these are.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from .. import back_ends, modes
-from ..back_ends.protocol import PLAIN, Backend, Gradients, Terms, Wanted, empty_gradients, highest_order, output_shape
-from ..grid import GridTable, table
-
-_STANDARD_OPS = back_ends.load(back_ends.FALLBACK)
+from ..back_ends import reference
+from ..back_ends.protocol import PLAIN, Gradients, Wanted, empty_gradients, highest_order, output_shape
+from ..grid import table
+from .calls import Call, mode_of, run_expand, run_forward, run_gradients, unit_factors
+from .transforms import Rules, Tensors, peeled
 
 # Asking autograd whether it wants a leaf's gradient can cost an exception, which is as slow as this many multiply-adds.
 _WORTH_ASKING = 2**22
-
-
-class Call(NamedTuple):
-    """A primitive's arguments that are not differentiated."""
-
-    backend: str
-    kernel_orders: int
-    grid: GridTable
-    terms: Terms
 
 
 def forward(x: Tensor, weight: Tensor, s: Tensor | None, call: Call) -> Tensor:
     """dT/dv: the layer's output."""
     if s is not None and weight.dtype == torch.float16:  # one centre's derivative can overflow where the sum does not
         return forward(x, weight.float(), s, call).half()
-    mode = _mode(call, False, x, weight, s)
-    if mode == "plain ops":
-        return _STANDARD_OPS.forward(x, weight, s, call.grid, call.terms)
+    mode = mode_of(call, False, x, weight, s)
+    if mode == "eager":
+        return _Forward.apply(x, weight, s, call) if torch.is_grad_enabled() else run_forward(x, weight, s, call)
     if mode == "traced":
         return _forward_op(x, weight, s, *_flat(call))
-    if torch.is_grad_enabled():
-        return _Forward.apply(x, weight, s, call)
-    return _run_forward(x, weight, s, call)
+    if mode == "plain ops":
+        return reference.forward(x, weight, s, call.grid, call.terms)
+    if mode.maps_over(weight):
+        return reference.forward_from(_stored(x, call, False), weight, s, call.terms)
+    rules = Rules(lambda *args: [forward(*args)], _forward_tangent, _forward_rule)
+    return peeled(mode, rules, call, (x, weight, s))[0]
 
 
 def gradients(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, call: Call, wanted: Wanted) -> Gradients:
@@ -49,101 +45,125 @@ def gradients(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, call: Call
     if s is not None and weight.dtype == torch.float16:
         dx, dweight, ds = gradients(x, weight.float(), s, v.float(), call, wanted)
         return dx, None if dweight is None else dweight.half(), ds
-    mode = _mode(call, wanted.x, x, weight, s, v)
-    if mode == "plain ops":
-        return _STANDARD_OPS.gradients(x, weight, s, v, call.grid, call.terms, wanted)
+    mode = mode_of(call, wanted.x, x, weight, s, v)
+    if mode == "eager":
+        if not torch.is_grad_enabled():
+            return run_gradients(x, weight, s, v, call, wanted)
+        if wanted.weight or min(x.itemsize, weight.itemsize) < 4:  # in half precision, a slope alone could overflow
+            return _Gradients.apply(x, weight, s, v, call, wanted)
+        return _input_gradients(x, weight, s, v, call, wanted)
     if mode == "traced":
         return _only(wanted, _gradients_op(x, weight, s, v, *_flat(call), list(wanted)))
-    if not torch.is_grad_enabled():
-        return _run_gradients(x, weight, s, v, call, wanted)
-    if wanted.weight or min(x.itemsize, weight.itemsize) < 4:  # in half precision, a slope by itself could overflow
-        return _Gradients.apply(x, weight, s, v, call, wanted)
-    slopes = _Slopes(x, weight, v, call, {})
-    by_rise = slopes.attached([0] * wanted.s + [1] * wanted.x, _AllSlopes.apply(x, weight, v, call, slopes.known))
-    dx = None if not wanted.x else by_rise[1].squeeze(0) if s is None else _dot(s, by_rise[1])
-    return dx, None, by_rise.get(0)
+    if mode == "plain ops":
+        return reference.gradients(x, weight, s, v, call.grid, call.terms, wanted)
+    if mode.maps_over(weight):
+        return reference.gradients_from(_stored(x, call, wanted.x), x, weight, s, v, call.terms, wanted)
+    if wanted.weight and mode.maps_over(x, s, v):  # each sample has its own
+        dx, _, ds = gradients(x, weight, s, v, call, wanted._replace(weight=False))
+        alone = Wanted(x=False, weight=True, s=False)
+        return dx, reference.gradients_from(_stored(x, call, False), x, weight, s, v, call.terms, alone)[1], ds
+    rules = Rules(partial(gradients, wanted=wanted), partial(_gradients_tangent, wanted), _gradients_rule)
+    dx, dweight, ds = peeled(mode, rules, call, (x, weight, s, v))
+    return dx, dweight, ds
 
 
 def features(x: Tensor, call: Call, dtype: torch.dtype) -> Tensor:
     """psi⁽ⁿ⁾ for the call's one term (0, n): (B, I, G)."""
-    if x.numel() and _mode(call, False, x) == "eager":
-        return _Features.apply(x, call, dtype)
-    return _run_expand(_STANDARD_OPS, x, call, dtype)
+    mode = mode_of(call, False, x)
+    if isinstance(mode, modes.Transform):
+        rules = Rules(lambda x, call: [features(x, call, dtype)], partial(_features_tangent, dtype), _features_rule, 2)
+        return peeled(mode, rules, call, (x,))[0]
+    return _Features.apply(x, call, dtype) if mode == "eager" and x.numel() else run_expand(reference, x, call, dtype)
 
 
-def _mode(call: Call, for_x: bool, *tensors: Tensor | None) -> modes.Mode:
-    if highest_order(call.terms, for_x) >= call.kernel_orders:
-        return "plain ops"
-    return modes.current(call.grid.values, *tensors)
+def _stored(x: Tensor, call: Call, for_x: bool) -> dict[int, Tensor]:
+    """The features that a call uses, by order, for standard ops to multiply."""
+    orders = {order + rise for _, order in call.terms for rise in range(1 + for_x)}
+    return {n: features(x, call._replace(terms=((0, n),)), call.grid.values.dtype) for n in orders}
 
 
-def _run_forward(x: Tensor, weight: Tensor, s: Tensor | None, call: Call) -> Tensor:
-    if not x.numel():
-        return weight.new_empty(output_shape(x, weight, s, call.terms))
-    return back_ends.load(call.backend).forward(x, weight, s, call.grid, call.terms)
+# The derivative rules. None stands for a derivative that is zero or not needed.
 
 
-def _run_gradients(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, call: Call, wanted: Wanted) -> Gradients:
-    if not x.numel():
-        dx, dweight, ds = empty_gradients(x, weight, s, wanted)
-        return dx, None if dweight is None else dweight.zero_(), ds
-    return back_ends.load(call.backend).gradients(x, weight, s, v, call.grid, call.terms, wanted)
+def _forward_rule(call: Call, inputs: Tensors, needs: Sequence[bool], grads: Tensors) -> Tensors:
+    x, weight, s = inputs
+    return gradients(x, weight, s, grads[0], call, Wanted(*needs))
 
 
-def _run_expand(backend: Backend, x: Tensor, call: Call, dtype: torch.dtype) -> Tensor:
-    out = x.new_empty((*x.shape, call.grid.num_centers), dtype=dtype)
-    backend.expand(x, _unit_factors(x, call), call.grid, call.terms, out.unsqueeze(0))
-    return out
+def _gradients_rule(call: Call, inputs: Tensors, needs: Sequence[bool], grads: Tensors) -> Tensors:
+    """Differentiate gx·dT/dx + gweight·dT/dweight + gs·dT/ds, which is the change of T along (gx, gweight, gs)."""
+    x, weight, s, v = inputs
+    dx, dweight, ds = _changed_gradients(call, inputs, grads, Wanted(*needs[:3]))
+    dv = _forward_tangent(call, (x, weight, s), grads)[0] if needs[3] else None
+    return dx, dweight, ds, None if dv is None else dv.view_as(v)
 
 
-def _unit_factors(x: Tensor, call: Call) -> Tensor | None:
-    return None if call.terms == PLAIN else x.new_ones(1, *x.shape)
+def _forward_tangent(call: Call, inputs: Tensors, changes: Tensors) -> Tensors:
+    (x, weight, s), (cx, cweight, cs) = inputs, changes
+    y = None if cweight is None else forward(x, cweight, s, call)
+    if cx is not None or cs is not None:
+        more = forward(x, weight, *_changed_factors(call, s, cx, cs))
+        y = _add(y, more.squeeze(0) if s is None else more)
+    return [y]
 
 
-# The derivative rules.
+def _gradients_tangent(wanted: Wanted, call: Call, inputs: Tensors, changes: Tensors) -> Tensors:
+    (x, weight, s, _), cv = inputs, changes[3]
+    along_v = (None, None, None) if cv is None else gradients(x, weight, s, cv, call, wanted)
+    return [_add(a, b) for a, b in zip(_changed_gradients(call, inputs, changes[:3], wanted), along_v, strict=True)]
 
 
-def _forward_rule(ctx: Any, v: Tensor) -> Gradients:
-    x, weight, s = ctx.saved_tensors
-    return gradients(x, weight, s, v, ctx.call, Wanted(*_needs(ctx, x, weight, 3)))
-
-
-def _gradients_rule(ctx: Any, gx: Tensor | None, gweight: Tensor | None, gs: Tensor | None) -> list[Tensor | None]:
-    """Differentiate gx·dT/dx + gweight·dT/dweight + gs·dT/ds, which is a sum of two scalars of T's own form."""
-    x, weight, s, v = ctx.saved_tensors
-    call: Call = ctx.call
-    need_x, need_weight, need_s, need_v = _needs(ctx, x, weight, 4)
-    dx = dweight = ds = dv = None
-
-    # The first has s replaced: by gx * s on the terms one order up, and by gs on the terms themselves.
-    factors: list[Tensor] = []
-    terms: Terms = ()
-    if gx is not None:
-        factors.append(gx.unsqueeze(0) if s is None else gx * s)
-        terms += tuple((c, n + 1) for c, n in call.terms)
-    if gs is not None:
-        factors.append(gs)
-        terms += call.terms
-    if factors:
-        new_s, new_call = factors[0] if len(factors) == 1 else torch.cat(factors), call._replace(terms=terms)
-        wanted = Wanted(need_x, need_weight, need_s and gx is not None)
-        dx, dweight, dnew_s = gradients(x, weight, new_s, v, new_call, wanted)
-        if gx is not None and dnew_s is not None:
-            ds = gx * dnew_s[: len(call.terms)]
-        if need_v:
-            dv = forward(x, weight, new_s, new_call).view_as(v)
-
-    # The second has the weight replaced by gweight.
-    if gweight is not None:
-        more_dx, _, more_ds = gradients(x, gweight, s, v, call, Wanted(need_x, False, need_s))
+def _changed_gradients(call: Call, inputs: Tensors, changes: Tensors, wanted: Wanted) -> Gradients:
+    """T's Hessian in (x, weight, s) times a change of those. It is symmetric, so this serves both modes of AD."""
+    (x, weight, s, v), (cx, cweight, cs) = inputs, changes
+    dx = dweight = ds = None
+    if cx is not None or cs is not None:
+        factors, changed = _changed_factors(call, s, cx, cs)
+        dx, dweight, dfactors = gradients(
+            x, weight, factors, v, changed, wanted._replace(s=wanted.s and cx is not None)
+        )
+        ds = None if dfactors is None else cx * dfactors[: len(call.terms)]
+    if cweight is not None:
+        more_dx, _, more_ds = gradients(x, cweight, s, v, call, wanted._replace(weight=False))
         dx, ds = _add(dx, more_dx), _add(ds, more_ds)
-        if need_v:
-            dv = _add(dv, forward(x, gweight, s, call).view_as(v))
-    return [dx, dweight, ds, dv]
+    return dx, dweight, ds
+
+
+def _changed_factors(call: Call, s: Tensor | None, cx: Tensor | None, cs: Tensor | None) -> tuple[Tensor, Call]:
+    """The change of T along cx and cs has T's own form: cx * s on the terms one order up, and cs on the terms."""
+    by_rise = {1: None if cx is None else cx.unsqueeze(0) if s is None else cx * s, 0: cs}
+    given = {rise: factor for rise, factor in by_rise.items() if factor is not None}
+    return _joined(list(given.values())), call.raised(list(given))
+
+
+def _features_rule(call: Call, inputs: Tensors, needs: Sequence[bool], grads: Tensors) -> Tensors:
+    (x,), (z,) = inputs, grads
+    return [(z * features(x, call.raised([1]), call.grid.values.dtype)).sum(-1).to(x.dtype)]
+
+
+def _features_tangent(dtype: torch.dtype, call: Call, inputs: Tensors, changes: Tensors) -> Tensors:
+    (x,), (cx,) = inputs, changes
+    return [
+        None if cx is None else (cx.unsqueeze(-1) * features(x, call.raised([1]), call.grid.values.dtype)).to(dtype)
+    ]
 
 
 def _add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
     return b if a is None else a if b is None else a + b
+
+
+def _joined(factors: list[Tensor]) -> Tensor:
+    return factors[0] if len(factors) == 1 else torch.cat(factors)
+
+
+# Eager mode: Functions in the ctx style, which cost a quarter of a custom op's overhead.
+
+
+def _save(ctx: Any, call: Call, ask_engine: bool, *tensors: Any) -> None:
+    """The grid table is held, not saved: DDP rewrites it with the same values at every forward, which autograd
+    would take for a change."""
+    ctx.save_for_backward(*tensors)
+    ctx.call, ctx.ask_engine, ctx.has_s = call, ask_engine, tensors[2] is not None
 
 
 def _needs(ctx: Any, x: Tensor, weight: Tensor, count: int) -> list[bool]:
@@ -158,25 +178,20 @@ def _needs(ctx: Any, x: Tensor, weight: Tensor, count: int) -> list[bool]:
     return needs
 
 
-def _save(ctx: Any, call: Call, ask_engine: bool, *tensors: Any) -> None:
-    """The grid table is held, not saved: DDP rewrites it with the same values at every forward, which autograd
-    would take for a change."""
-    ctx.save_for_backward(*tensors)
-    ctx.call, ctx.ask_engine, ctx.has_s = call, ask_engine, tensors[2] is not None
-
-
-# Eager mode: Functions in the ctx style, which cost a quarter of a custom op's overhead.
+def _backward(rule: Callable, ctx: Any, grads: Tensors) -> Tensors:
+    inputs = ctx.saved_tensors
+    return rule(ctx.call, inputs, _needs(ctx, inputs[0], inputs[1], len(inputs)), grads)
 
 
 class _Forward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, s: Tensor | None, call: Call) -> Tensor:
         _save(ctx, call, True, x, weight, s)
-        return _run_forward(x, weight, s, call)
+        return run_forward(x, weight, s, call)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        return *_forward_rule(ctx, *grads), None
+        return *_backward(_forward_rule, ctx, grads), None
 
 
 class _Gradients(torch.autograd.Function):
@@ -184,14 +199,42 @@ class _Gradients(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, call: Call, wanted: Wanted) -> Any:
         _save(ctx, call, True, x, weight, s, v)
         ctx.set_materialize_grads(False)
-        return _run_gradients(x, weight, s, v, call, wanted)
+        return run_gradients(x, weight, s, v, call, wanted)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        return *_gradients_rule(ctx, *grads), None, None
+        return *_backward(_gradients_rule, ctx, grads), None, None
 
 
-class _Slopes(NamedTuple):
+class _Features(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, call: Call, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.call = call
+        return run_expand(back_ends.load(call.backend), x, call, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        (x,), (z,), call = ctx.saved_tensors, grads, ctx.call
+        if torch.is_grad_enabled() or mode_of(call, True, z, warn=False) != "eager":
+            return *_features_rule(call, [x], [True], grads), None, None
+        wanted, s = Wanted(x=True, weight=False, s=False), unit_factors(x, call)
+        dx, _ = back_ends.load(call.backend).contract(x, s, z.unsqueeze(0), call.grid, call.terms, wanted)
+        return dx, None, None
+
+
+# Nested autograd in x visits every node again at each order. With a `_Gradients` for each derivative of the features,
+# it would evaluate that again at every visit, and make a kernel call for each node where `_Slopes` makes one for all.
+
+
+def _input_gradients(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, call: Call, wanted: Wanted) -> Gradients:
+    slopes = _SlopeValues(x, weight, v, call, {})
+    by_rise = slopes.attached([0] * wanted.s + [1] * wanted.x, _Slopes.apply(*slopes))
+    dx = None if not wanted.x else by_rise[1].squeeze(0) if s is None else _dot(s, by_rise[1])
+    return dx, None, by_rise.get(0)
+
+
+class _SlopeValues(NamedTuple):
     """dT/ds for one v, with the terms' orders raised by 0, 1, 2...: each is the derivative in x of the one before."""
 
     x: Tensor
@@ -200,30 +243,25 @@ class _Slopes(NamedTuple):
     call: Call
     known: dict[int, Tensor]  # by rise, with no graph
 
-    def attached(self, rises: list[int], zeros: Sequence[Tensor]) -> dict[int, Tensor]:
+    def attached(self, rises: list[int], zeros: Tensors) -> dict[int, Tensor]:
         x, weight, v, call, known = self
         missing = [rise for rise in rises if rise not in known]
-        if missing == [1] and call.terms is PLAIN:  # which has routes of its own
-            known[1] = _run_gradients(x, weight, None, v, call, Wanted(x=True, weight=False, s=False))[0]
+        if missing == [1] and call.terms is PLAIN:  # which has faster routes of its own
+            known[1] = cast(Tensor, run_gradients(x, weight, None, v, call, Wanted(x=True, weight=False, s=False))[0])
         elif missing:
-            raised = _raised(call, missing)
-            unread = x.new_empty(len(raised.terms), *x.shape)
-            ds = _run_gradients(x, weight, unread, v, raised, Wanted(x=False, weight=False, s=True))[2]
-            known.update(zip(missing, ds.chunk(len(missing)), strict=True))
+            unread = x.new_empty(len(missing) * len(call.terms), *x.shape)
+            ds = run_gradients(x, weight, unread, v, call.raised(missing), Wanted(x=False, weight=False, s=True))[2]
+            known.update(zip(missing, cast(Tensor, ds).chunk(len(missing)), strict=True))
         return {rise: zeros[rise] + known[rise] for rise in rises}
 
 
-class _AllSlopes(torch.autograd.Function):
-    """One node for all of a `_Slopes`. Its outputs are zeros, to which values are added once an order is needed.
-
-    Nested autograd visits every node again at each order. With a node for each rise, it would evaluate the same rise
-    again at every visit, and make a kernel call for each node where this makes one for all.
-    """
+class _Slopes(torch.autograd.Function):
+    """One node for all of a `_SlopeValues`. Its outputs are zeros, to which values are added once they are needed."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, v: Tensor, call: Call, known: dict[int, Tensor]) -> Any:
-        zero, shape = x.new_zeros(()), (len(call.terms), *x.shape)
-        zeros = tuple(zero.expand(shape) for _ in range(call.kernel_orders - highest_order(call.terms)))
+        rises = call.kernel_orders - highest_order(call.terms)
+        zeros = x.new_zeros(()).expand(rises, len(call.terms), *x.shape).unbind()
         _save(ctx, call, True, x, weight, v, *zeros)
         ctx.known = known
         ctx.set_materialize_grads(False)
@@ -235,43 +273,17 @@ class _AllSlopes(torch.autograd.Function):
         need_x, need_weight, need_v = _needs(ctx, x, weight, 3)
         if not (rises := [rise for rise, grad in enumerate(grads) if grad is not None]):
             return None, None, None, None, None
-        s, call = _joined([grads[rise] for rise in rises]), _raised(ctx.call, rises)
-        reuses = need_x and torch.is_grad_enabled() and _mode(call, True, s) == "eager"
+        s, call = _joined([grads[rise] for rise in rises]), ctx.call.raised(rises)
+        reuses = need_x and torch.is_grad_enabled() and mode_of(call, True, s, warn=False) == "eager"
         dx, dweight, _ = gradients(x, weight, s, v, call, Wanted(need_x and not reuses, need_weight, False))
         if reuses:
-            next_up = _Slopes(x, weight, v, ctx.call, ctx.known).attached([rise + 1 for rise in rises], zeros)
+            next_up = _SlopeValues(x, weight, v, ctx.call, ctx.known).attached([rise + 1 for rise in rises], zeros)
             dx = _dot(s, _joined(list(next_up.values())))
         return dx, dweight, forward(x, weight, s, call).view_as(v) if need_v else None, None, None
 
 
-def _raised(call: Call, rises: list[int]) -> Call:
-    return call._replace(terms=tuple((channel, order + rise) for rise in rises for channel, order in call.terms))
-
-
-def _joined(factors: list[Tensor]) -> Tensor:
-    return factors[0] if len(factors) == 1 else torch.cat(factors)
-
-
 def _dot(s: Tensor, slopes: Tensor) -> Tensor:
-    return (s * slopes).squeeze(0) if len(s) == 1 else (s * slopes).sum(0)
-
-
-class _Features(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, call: Call, dtype: torch.dtype) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.call = call
-        return _run_expand(back_ends.load(call.backend), x, call, dtype)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        (x,), (z,), call = ctx.saved_tensors, grads, ctx.call
-        if torch.is_grad_enabled() or _mode(call, True, z) != "eager":
-            slopes = features(x, call._replace(terms=((0, highest_order(call.terms) + 1),)), call.grid.values.dtype)
-            return (z * slopes).sum(-1).to(x.dtype), None, None
-        wanted, s = Wanted(x=True, weight=False, s=False), _unit_factors(x, call)
-        dx, _ = back_ends.load(call.backend).contract(x, s, z.unsqueeze(0), call.grid, call.terms, wanted)
-        return dx, None, None
+    return (s * slopes).squeeze(0) if s.shape[0] == 1 else (s * slopes).sum(0)
 
 
 # Traced modes: registered ops with the same rules. An op takes only flat values and returns only tensors.
@@ -303,13 +315,13 @@ _GRADIENTS = f"(Tensor x, Tensor weight, Tensor? s, Tensor v, {_FLAT_CALL}, bool
 
 @torch.library.custom_op("pukan_triton::forward", mutates_args=(), schema=_FORWARD)
 def _forward_op(x: Tensor, weight: Tensor, s: Tensor | None, *call: Any) -> Tensor:
-    return _run_forward(x, weight, s, _call(weight, *call))
+    return run_forward(x, weight, s, _call(weight, *call))
 
 
 @torch.library.custom_op("pukan_triton::gradients", mutates_args=(), schema=_GRADIENTS)
 def _gradients_op(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     *call, wanted = rest
-    return _filled(x, _run_gradients(x, weight, s, v, _call(weight, *call), Wanted(*wanted)))
+    return _filled(x, run_gradients(x, weight, s, v, _call(weight, *call), Wanted(*wanted)))
 
 
 @_forward_op.register_fake
@@ -332,7 +344,10 @@ def _setup_gradients(ctx: Any, inputs: Any, output: Any) -> None:
     _save(ctx, _call(weight, *call), False, x, weight, s, v)
 
 
-_forward_op.register_autograd(lambda ctx, v: (*_forward_rule(ctx, v), *[None] * 4), setup_context=_setup_forward)
+_forward_op.register_autograd(
+    lambda ctx, v: (*_backward(_forward_rule, ctx, [v]), *[None] * 4), setup_context=_setup_forward
+)
 _gradients_op.register_autograd(
-    lambda ctx, *grads: (*_gradients_rule(ctx, *_only(ctx.wanted, grads)), *[None] * 5), setup_context=_setup_gradients
+    lambda ctx, *grads: (*_backward(_gradients_rule, ctx, _only(ctx.wanted, grads)), *[None] * 5),
+    setup_context=_setup_gradients,
 )

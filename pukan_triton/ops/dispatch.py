@@ -10,6 +10,7 @@ from .. import back_ends, modes
 from ..back_ends.protocol import PLAIN, Terms
 from ..grid.table import GridTable, feature_dtype
 from . import autograd
+from .calls import Call, mode_of
 
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 MAX_FEATURES = 2**24  # inputs or outputs
@@ -62,7 +63,7 @@ def features(x: Tensor, weight: Tensor, grid: GridTable, backend: str, order: in
 
 def backend_for(x: Tensor, weight: Tensor, grid: GridTable, backend: str) -> str:
     call, _ = _checked_call(x, weight, grid, PLAIN, backend)
-    return back_ends.FALLBACK if modes.current(x, weight, grid.values) == "plain ops" else call.backend
+    return back_ends.FALLBACK if mode_of(call, False, x, weight, warn=False) == "plain ops" else call.backend
 
 
 def check_input(x: Tensor, in_features: int) -> None:
@@ -74,9 +75,7 @@ def check_input(x: Tensor, in_features: int) -> None:
         raise ValueError(f"x has shape {tuple(x.shape)}, but the layer takes (*, {in_features})")
 
 
-def _checked_call(
-    x: Tensor, weight: Tensor, grid: GridTable, terms: Terms, backend: str
-) -> tuple[autograd.Call, torch.dtype]:
+def _checked_call(x: Tensor, weight: Tensor, grid: GridTable, terms: Terms, backend: str) -> tuple[Call, torch.dtype]:
     """Check that x suits the weight. Returns the output's dtype too: autocast lowers the weight, but never x."""
     shape = weight.shape
     if len(shape) != 3 or shape[2] != grid.num_centers or 0 in shape or max(shape) > MAX_FEATURES:
@@ -97,4 +96,4 @@ def _checked_call(
         dtype = lowered
     elif x.dtype != dtype:
         raise TypeError(f"x is {x.dtype}, but the weight is {dtype}")
-    return autograd.Call(*back_ends.choose(backend, device, dtype), grid, terms), dtype
+    return Call(*back_ends.choose(backend, device, dtype), grid, terms, backend != "auto"), dtype
