@@ -12,12 +12,14 @@ import torch
 from pukan_triton.back_ends import NAMES
 from pukan_triton.bases import BASES
 
+from . import derivative_races as pde
 from . import races, report
 from .measure import Race, measure
 from .races import GPU_SHAPES, SHAPES, Settings, Shape
 from .stand_ins import EfficientKANStandIn, FastKANStandIn
 
 DEFAULT = ("paper", "pde", "digits", "unet", "network")
+POINTS = (1000, 16384)
 Heat = Callable[[Settings], Iterator[Race]]
 
 
@@ -26,7 +28,13 @@ def catalogue(device: torch.device) -> dict[str, list[Heat]]:
     heats: dict[str, list[Heat]] = {n: [partial(races.layer_races, n, shape)] for n, shape in GPU_SHAPES.items()}
     heats["layers"] = [heats[name][0] for name in (GPU_SHAPES if device.type == "cuda" else SHAPES)]
     heats["network"] = [races.network_races]
-    heats["helmholtz"] = [partial(races.pde_races, b, n) for b in ("gaussian", "matern52") for n in (1000, 16384)]
+    heats["helmholtz"] = [partial(pde.helmholtz_races, b, n) for b in ("gaussian", "matern52") for n in POINTS]
+    heats["wrapped"] = [partial(pde.wrapped_races, inputs, n) for inputs in (2, 20) for n in POINTS]
+    heats["laplacian"] = [partial(pde.laplacian_races, 20, n) for n in POINTS]
+    heats["orders"] = [partial(pde.order_races, equation, n) for equation in ("KdV", "beam") for n in POINTS]
+    heats["orders"].append(partial(pde.order_races, "plate", POINTS[0]))  # at more, the baseline runs out of memory
+    heats["transforms"] = [partial(pde.transform_races, n) for n in POINTS]
+    heats["derivatives"] = [heat for name in ("wrapped", "laplacian", "orders", "transforms") for heat in heats[name]]
     heats["swap"] = [
         partial(races.swap_races, name, layer, *size)
         for name, layer in (("FastKAN", FastKANStandIn), ("efficient-kan", EfficientKANStandIn))

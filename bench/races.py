@@ -1,4 +1,4 @@
-"""What is raced: single layers, the paper's network, PDE steps and accelerated models."""
+"""What is raced: single layers, the paper's network and accelerated models."""
 
 import copy
 import importlib.util
@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pukan_triton import PUKAN, PUKANLayer, accelerate, derivatives
+from pukan_triton import PUKAN, PUKANLayer, accelerate
 
-from .baselines import LAYOUTS, PlainLayer, forward_laplacian, plain_network
+from .baselines import LAYOUTS, PlainLayer, plain_network
 from .measure import Contestant, Race, Role
 
 INFERENCE, TRAINING = "forward", "forward + backward"
@@ -121,54 +121,12 @@ def network_races(settings: Settings) -> Iterator[Race]:
         models += _eager_and_compiled(layout, plain_network(network.layers, axis), settings)
 
     def step(model: nn.Module, parameters: list[nn.Parameter]) -> list[Tensor]:
-        return _loss_and_gradients(nn.functional.mse_loss(model(x), target), parameters)
+        return loss_and_gradients(nn.functional.mse_loss(model(x), target), parameters)
 
     contestants = [
-        Contestant(name, role, partial(step, m, list(m.parameters())), _sorted_values) for name, role, m in models
+        Contestant(name, role, partial(step, m, list(m.parameters())), sorted_values) for name, role, m in models
     ]
     yield Race("network", "1000, [2, 12, 12, 1], G 20", "training step", contestants, settings.tolerance)
-
-
-def pde_races(basis: str, points: int, settings: Settings) -> Iterator[Race]:
-    """A loss-and-gradient step on the residual of the Helmholtz equation."""
-    network = PUKAN(
-        [2, 12, 12, 1], domain=(0, 1), init="paper", basis=basis, backend=settings.backend, **settings.factory
-    )
-    x, source = torch.rand(points, 2, **settings.factory), torch.randn(points, 1, **settings.factory)
-
-    def nested(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
-        x = x.detach().requires_grad_()
-        u = model(x)
-        (slope,) = torch.autograd.grad(u.sum(), x, create_graph=True)
-        u_xx, u_yy = (torch.autograd.grad(slope[:, k].sum(), x, create_graph=True)[0][:, k] for k in range(2))
-        return u, (u_xx + u_yy).unsqueeze(1)
-
-    def swept(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
-        result = derivatives(model, x)
-        return result.value, result.laplacian
-
-    def contestant(name: str, role: Role, method: Callable, model: nn.Module) -> Contestant:
-        def step() -> list[Tensor]:
-            u, laplacian = method(model, x)
-            return _loss_and_gradients((laplacian + 100 * u + source).square().mean(), parameters)
-
-        parameters = list(model.parameters())
-        return Contestant(name, role, step, _sorted_values)
-
-    contestants = [
-        contestant("derivatives", "ours", swept, network),
-        contestant("nested autograd", "ours", nested, network),
-    ]
-    for layout, axis in LAYOUTS.items():
-        plain = plain_network(network.layers, axis)
-        contestants.append(contestant(f"eager nested autograd {layout}", "eager", nested, plain))
-        if settings.compile:
-            compiled = torch.compile(forward_laplacian, dynamic=False, fullgraph=True)
-            contestants.append(contestant(f"compiled forward Laplacian {layout}", "compiled", compiled, plain))
-    # Autograd through the baseline's |s| loses digits beside a centre.
-    yield Race(
-        "pde", f"{points}, [2, 12, 12, 1], {basis}", "Helmholtz step", contestants, max(settings.tolerance, 1e-2)
-    )
 
 
 def swap_races(
@@ -212,10 +170,10 @@ def _multiply(pairs: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
     return [left @ right for left, right in pairs]
 
 
-def _loss_and_gradients(loss: Tensor, parameters: Sequence[nn.Parameter]) -> list[Tensor]:
+def loss_and_gradients(loss: Tensor, parameters: Sequence[nn.Parameter]) -> list[Tensor]:
     return [loss, *torch.autograd.grad(loss, parameters)]
 
 
-def _sorted_values(results: Sequence[Tensor]) -> list[Tensor]:
+def sorted_values(results: Sequence[Tensor]) -> list[Tensor]:
     """A form of the gradients that is the same in either layout."""
     return [result.flatten().sort().values for result in results]

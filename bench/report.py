@@ -88,6 +88,7 @@ def save(stem: Path, about: Record, records: list[Record]) -> None:
 
 
 def _plot(about: Record, results: list[Line]) -> Figure:
+    results = [line for line in results if line.eager or line.compiled]
     results = sorted(results, key=lambda line: (line.ours["suite"], line.ours["task"]))
     figure = Figure(figsize=(10, 1.2 + 0.25 * len(results)), layout="constrained")
     axes = figure.subplots()
@@ -101,5 +102,6 @@ def _plot(about: Record, results: list[Line]) -> Figure:
     axes.set(xlabel="speed-up over the faster of eager and compiled PyTorch", title=about["hardware"])
     axes.set_ylim(len(results) - 0.4, -0.6)
     axes.margins(x=0.08)
-    figure.legend(loc="outside lower center", ncols=len(tasks), fontsize=8)
+    if tasks:
+        figure.legend(loc="outside lower center", ncols=len(tasks), fontsize=8)
     return figure

@@ -2,11 +2,12 @@
 
 import json
 import sys
+from functools import partial
 
 import pytest
 import torch
 
-from bench import races
+from bench import derivative_races, races, report
 from bench.measure import Contestant, Race, measure
 from bench.paper import __main__ as paper
 from bench.paper.experiments import Setup, Sweep
@@ -26,6 +27,23 @@ def test_the_baselines_compute_our_function(basis):
     settings = races.Settings(CPU, basis=basis, base_branch=True, compile=False)
     for race in races.layer_races("small", races.Shape(50, 3, 4, 9), settings):
         assert len(measure(race, CPU, 0)) == len(race.contestants)
+
+
+HEATS = {
+    "helmholtz": partial(derivative_races.helmholtz_races, "gaussian"),
+    "wrapped": partial(derivative_races.wrapped_races, 3),
+    "laplacian": partial(derivative_races.laplacian_races, 3),
+    **{equation: partial(derivative_races.order_races, equation) for equation in ("KdV", "beam")},
+    "transforms": derivative_races.transform_races,
+}
+
+
+@pytest.mark.parametrize("name", HEATS)
+def test_the_ways_to_a_derivative_agree(name, tmp_path):
+    for race in HEATS[name](20, races.Settings(CPU, compile=False)):
+        assert len(records := measure(race, CPU, 0)) == len(race.contestants)
+    report.save(tmp_path / "run", report.environment(CPU), records)
+    assert race.case in (tmp_path / "run.md").read_text()
 
 
 @pytest.mark.parametrize("name", ["paper", "pde"])
