@@ -26,12 +26,12 @@ def _apply_terms(op: Callable, x: Any, weight: Tensor, s: Any, grid: GridTable, 
     if not isinstance(x, Jet) or isinstance(weight, Jet) or x.rows[-1]:
         raise NoRule
     request, (rows, inputs), second = x.request, x.value.shape, 1 + x.request.inputs
-    blocks: Blocks = {(0, 0): x.value.new_ones(1, 1, 1), (1, 1): x.first, (second, 2): request.pairs(x.first, x.first)}
+    blocks: Blocks = {(0, 0): x.value.new_ones(1, rows, inputs), (1, 1): x.first, (second, 2): request.pairs(x.first, x.first)}
     if x.second is not None:
         blocks[second, 1] = x.second
     if s is not None:
         blocks = _times_factors(blocks, x, s)
-    factors = torch.cat([block.expand(-1, rows, inputs) for block in blocks.values()])
+    factors = torch.cat([x.full(block) for block in blocks.values()])
     runs = tuple([(start, rise, modes.fixed(block.shape[0]) // len(terms)) for (start, rise), block in blocks.items()])
     y = ops.apply_terms(x.value, weight, factors, grid, _terms_for(terms, runs), backend)
     y = y if s is None else y.unflatten(0, (-1, channel_count(terms)))
