@@ -134,7 +134,7 @@ SWEPT = {
     "polar": lambda m, x: torch.atan2(m.net(x)[:, 0], x[:, 1]) * x.norm(dim=1) + torch.linalg.norm(x, dim=-1),
     "branches": lambda m, x: torch.where(x > 0.5, m.net(x), 0.0).masked_fill(x > 0.8, 1) + x.square().where(x < 0.3, x),
     "extremes": lambda m, x: torch.maximum(x * x, m.net(x) + 0.3) * x.clamp(0.3, 0.6) * torch.min(x, m.matrix[0]),
-    "periodic": lambda m, x: m.net(x % 0.4) * F.prelu(x - 0.5, m.matrix[0]),
+    "periodic": lambda m, x: m.net(x % 0.4).lerp(x, x) * F.prelu(x - 0.5, m.matrix[0]),
     "dropout": lambda m, x: F.dropout(m.net(x), 0.3) * F.dropout(x, 0.3, training=False),
     "casts": lambda m, x: m.net(x.to(m.matrix).double().contiguous()) * m.matrix[0].type_as(x).expand_as(x),
     "features": lambda m, x: m.net.layers[0].features(x * x).flatten(1)[:, ::4],
@@ -360,6 +360,9 @@ def test_what_a_hook_keeps_is_an_ordinary_value_afterwards():
     (u, spread, _), expected = kept, reference_twin(model.net).forward(x)
     torch.testing.assert_close([u + 0, copy.deepcopy(spread.detach())], [expected, expected.std(0)])
     assert type(u + 0) is torch.Tensor and torch.autograd.grad(spread.sum(), model.net.layers[0].weight)[0].any()
+    with pytest.raises(RuntimeError, match="clone"):
+        Steeper.apply(u, False)
+    assert Steeper.apply(u.clone(), False).requires_grad
     torch.testing.assert_close(derivatives(lambda x: u * x, x).gradient, torch.diag_embed(expected))
 
 

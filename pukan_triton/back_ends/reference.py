@@ -9,10 +9,12 @@ from torch import Tensor
 from .. import modes
 from ..bases import Knotted
 from ..bases.basis import Place
+from ..bases.gaussian import Gaussian
 from ..grid import GridTable, table
 from .protocol import REACH_IN_SCALES, REACH_OF_A_RATIO, Gradients, Terms, Wanted, channel_count, highest_order
 
 KERNEL_ORDERS = 0
+_CHUNK = 2**21  # features at a time on the CPU, where each larger temporary is fresh memory from the system
 
 ByOrder = list[Tensor] | dict[int, Tensor]  # psi and its derivatives
 
@@ -36,15 +38,18 @@ def features(x: Tensor, grid: GridTable, order: int = 0) -> list[Tensor]:
 
     offset, width = _offset_and_width(x, grid.values, basis.slot)
     t = (offset / width * last).unsqueeze(-1)
-    reach = _either(is_ratio, REACH_OF_A_RATIO[t.dtype], REACH_IN_SCALES * scale)
-    t = torch.where(t < -reach, -reach, torch.where(t > last + reach, last + reach, t))  # `clamp` hides NaN's gradient
-    nearest, cell = t.detach().round().clamp(0, last), t.detach().floor() - (t == last).to(t.dtype)
+    reach, position = _either(is_ratio, REACH_OF_A_RATIO[t.dtype], REACH_IN_SCALES * scale), t.detach()
+    limited = position.clamp(-reach, last + reach)
+    t = torch.where((position - limited).abs() > 0, limited, t)  # `clamp` alone would hide NaN's gradient
+    nearest, cell = limited.round().clamp(0, last), limited.floor() - (limited == last).to(t.dtype)
     place = Place(t, _either(is_ratio, nearest, t), cell, scale, is_ratio)
 
     g = torch.arange(grid.num_centers, dtype=t.dtype, device=x.device)
     exponent = basis.exponent(place, g)
     if normalised is False:
         psi = basis.derivatives(place, g, exponent.exp(), order)
+    elif is_ratio is True and isinstance(basis, Gaussian) and order == 0:  # one op for three, forward and backward
+        psi = [exponent.softmax(-1)]
     else:
         if is_ratio is not True:
             # Scale phi and the guard alike so that the larger is 1, or autograd's higher derivatives overflow.
@@ -97,6 +102,9 @@ def _offset_and_width(x: Tensor, values: Tensor, slot: int) -> tuple[Tensor, Ten
 
 
 def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, terms: Terms) -> Tensor:
+    if x.is_cpu and modes.current() == "eager" and x.numel() * grid.num_centers > 4 * _CHUNK and s is None:
+        chunks = x.split(max(1, _CHUNK // (x.shape[1] * grid.num_centers)))
+        return torch.cat([forward_from(features(chunk, grid), weight, s, terms) for chunk in chunks])
     return forward_from(features(x, grid, highest_order(terms)), weight, s, terms)
 
 

@@ -1,5 +1,17 @@
 """The back ends' primitives as differentiable, checked operations on tensors."""
 
-from .dispatch import StandIn, apply, apply_terms, as_data, backend_for, check_input, features
+from .autograd import forward, gradients
+from .dispatch import StandIn, apply, apply_terms, as_data, backend_for, check_input, checked_call, features
 
-__all__ = ["StandIn", "apply", "apply_terms", "as_data", "backend_for", "check_input", "features"]
+__all__ = [
+    "StandIn",
+    "apply",
+    "apply_terms",
+    "as_data",
+    "backend_for",
+    "check_input",
+    "checked_call",
+    "features",
+    "forward",
+    "gradients",
+]

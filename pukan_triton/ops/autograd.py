@@ -12,9 +12,9 @@ from torch import Tensor
 
 from .. import back_ends, modes
 from ..back_ends import reference
-from ..back_ends.protocol import PLAIN, Gradients, Wanted, empty_gradients, highest_order, output_shape
-from ..grid import table
+from ..back_ends.protocol import PLAIN, Gradients, Wanted, highest_order
 from .calls import Call, mode_of, run_expand, run_forward, run_gradients, unit_factors
+from .registered import call_from, flat, forward_op, gradients_op, only
 from .transforms import Rules, Tensors, peeled
 
 # Asking autograd whether it wants a leaf's gradient can cost an exception, which is as slow as this many multiply-adds.
@@ -29,7 +29,7 @@ def forward(x: Tensor, weight: Tensor, s: Tensor | None, call: Call) -> Tensor:
     if mode == "eager":
         return _Forward.apply(x, weight, s, call) if torch.is_grad_enabled() else run_forward(x, weight, s, call)
     if mode == "traced":
-        return _forward_op(x, weight, s, *_flat(call))
+        return forward_op(x, weight, s, *flat(call))
     if mode == "plain ops":
         return reference.forward(x, weight, s, call.grid, call.terms)
     if mode.maps_over(weight):
@@ -53,7 +53,7 @@ def gradients(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, call: Call
             return _Gradients.apply(x, weight, s, v, call, wanted)
         return _input_gradients(x, weight, s, v, call, wanted)
     if mode == "traced":
-        return _only(wanted, _gradients_op(x, weight, s, v, *_flat(call), list(wanted)))
+        return only(wanted, gradients_op(x, weight, s, v, *flat(call), list(wanted)))
     if mode == "plain ops":
         return reference.gradients(x, weight, s, v, call.grid, call.terms, wanted)
     if mode.maps_over(weight):
@@ -286,68 +286,23 @@ def _dot(s: Tensor, slopes: Tensor) -> Tensor:
     return (s * slopes).squeeze(0) if s.shape[0] == 1 else (s * slopes).sum(0)
 
 
-# Traced modes: registered ops with the same rules. An op takes only flat values and returns only tensors.
-
-
-def _flat(call: Call) -> tuple[Tensor, str, str, list[int]]:
-    return call.grid.values, call.grid.basis.name, call.backend, [value for term in call.terms for value in term]
-
-
-def _call(weight: Tensor, values: Tensor, basis: str, backend: str, terms: list[int]) -> Call:
-    grid = table.resolved(values, basis, weight.shape[2])
-    return Call(backend, back_ends.load(backend).KERNEL_ORDERS, grid, tuple(zip(terms[::2], terms[1::2], strict=True)))
-
-
-def _only(wanted: Any, tensors: Any) -> Gradients:
-    dx, dweight, ds = (tensor if want else None for want, tensor in zip(wanted, tensors, strict=True))
-    return dx, dweight, ds
-
-
-def _filled(x: Tensor, results: Gradients) -> tuple[Tensor, Tensor, Tensor]:
-    dx, dweight, ds = (x.new_empty(0) if result is None else result for result in results)
-    return dx, dweight, ds
-
-
-_FLAT_CALL = "Tensor table, str basis, str backend, int[] terms"
-_FORWARD = f"(Tensor x, Tensor weight, Tensor? s, {_FLAT_CALL}) -> Tensor"
-_GRADIENTS = f"(Tensor x, Tensor weight, Tensor? s, Tensor v, {_FLAT_CALL}, bool[] wanted) -> (Tensor, Tensor, Tensor)"
-
-
-@torch.library.custom_op("pukan_triton::forward", mutates_args=(), schema=_FORWARD)
-def _forward_op(x: Tensor, weight: Tensor, s: Tensor | None, *call: Any) -> Tensor:
-    return run_forward(x, weight, s, _call(weight, *call))
-
-
-@torch.library.custom_op("pukan_triton::gradients", mutates_args=(), schema=_GRADIENTS)
-def _gradients_op(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *call, wanted = rest
-    return _filled(x, run_gradients(x, weight, s, v, _call(weight, *call), Wanted(*wanted)))
-
-
-@_forward_op.register_fake
-def _(x: Tensor, weight: Tensor, s: Tensor | None, *call: Any) -> Tensor:
-    return weight.new_empty(output_shape(x, weight, s, _call(weight, *call).terms))
-
-
-@_gradients_op.register_fake
-def _(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return _filled(x, empty_gradients(x, weight, s, Wanted(*rest[-1])))
+# Traced modes: the registered ops get the same rules.
 
 
 def _setup_forward(ctx: Any, inputs: Any, output: Any) -> None:
     x, weight, s, *call = inputs
-    _save(ctx, _call(weight, *call), False, x, weight, s)
+    _save(ctx, call_from(weight, *call), False, x, weight, s)
 
 
 def _setup_gradients(ctx: Any, inputs: Any, output: Any) -> None:
     x, weight, s, v, *call, ctx.wanted = inputs
-    _save(ctx, _call(weight, *call), False, x, weight, s, v)
+    _save(ctx, call_from(weight, *call), False, x, weight, s, v)
 
 
-_forward_op.register_autograd(
+forward_op.register_autograd(
     lambda ctx, v: (*_backward(_forward_rule, ctx, [v]), *[None] * 4), setup_context=_setup_forward
 )
-_gradients_op.register_autograd(
-    lambda ctx, *grads: (*_backward(_gradients_rule, ctx, _only(ctx.wanted, grads)), *[None] * 5),
+gradients_op.register_autograd(
+    lambda ctx, *grads: (*_backward(_gradients_rule, ctx, only(ctx.wanted, grads)), *[None] * 5),
     setup_context=_setup_gradients,
 )

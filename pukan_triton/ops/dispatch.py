@@ -43,7 +43,7 @@ def apply_terms(x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, te
     """The `forward` primitive on rows x, checked and under autocast's rules."""
     if type(x) is not Tensor and isinstance(x, StandIn):
         return _handed_over(apply_terms, x, x, weight, s, grid, terms, backend)
-    call, dtype = _checked_call(x, weight, grid, terms, backend)
+    call, dtype = checked_call(x, weight, grid, terms, backend)
     if dtype == weight.dtype:
         return autograd.forward(x, weight, s, call)
     if modes.current() != "plain ops":
@@ -57,12 +57,12 @@ def features(x: Tensor, weight: Tensor, grid: GridTable, backend: str, order: in
     """psi at x or its derivative of that order, (*, I, G), in the dtype in which they would meet the weight."""
     if isinstance(x, StandIn):
         return _handed_over(features, x, x, weight, grid, backend, order)
-    call, dtype = _checked_call(x, weight, grid, ((0, order),) if order else PLAIN, backend)
+    call, dtype = checked_call(x, weight, grid, ((0, order),) if order else PLAIN, backend)
     return autograd.features(x.reshape(-1, x.shape[-1]), call, dtype).view(*x.shape, grid.num_centers)
 
 
 def backend_for(x: Tensor, weight: Tensor, grid: GridTable, backend: str) -> str:
-    call, _ = _checked_call(x, weight, grid, PLAIN, backend)
+    call, _ = checked_call(x, weight, grid, PLAIN, backend)
     return back_ends.FALLBACK if mode_of(call, False, x, weight, warn=False) == "plain ops" else call.backend
 
 
@@ -75,7 +75,7 @@ def check_input(x: Tensor, in_features: int) -> None:
         raise ValueError(f"x has shape {tuple(x.shape)}, but the layer takes (*, {in_features})")
 
 
-def _checked_call(x: Tensor, weight: Tensor, grid: GridTable, terms: Terms, backend: str) -> tuple[Call, torch.dtype]:
+def checked_call(x: Tensor, weight: Tensor, grid: GridTable, terms: Terms, backend: str) -> tuple[Call, torch.dtype]:
     """Check that x suits the weight. Returns the output's dtype too: autocast lowers the weight, but never x."""
     shape = weight.shape
     if len(shape) != 3 or shape[2] != grid.num_centers or 0 in shape or max(shape) > MAX_FEATURES:

@@ -77,7 +77,8 @@ class _EagerCarrier(Carrier):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         cargoes = _cargoes(args, kwargs or {})
         if live := [cargo for cargo in cargoes if cargo.sweep.is_running]:
-            raise live[0].sweep.end("TorchScript, torch.func or a C++ extension")
+            raise live[0].sweep.end(f"`{name_of(op)}` from TorchScript, torch.func or C++")
+        _refuse_to_drop_gradients(cargoes)
         return op(*_mapped(_unwrapped, args), **_mapped(_unwrapped, kwargs or {}))
 
 
@@ -126,6 +127,14 @@ def _value_if_left_over(x: Any) -> Any:
     return _value_if_left_over(x.cargo.value) if isinstance(x, Carrier) and not _is_live(x.cargo.sweep) else x
 
 
+def _refuse_to_drop_gradients(left_over: list[Cargo]) -> None:
+    if not torch.is_inference_mode_enabled() and any(cargo.value.requires_grad for cargo in left_over):
+        raise RuntimeError(
+            "this tensor was kept from inside `derivatives`, and its gradient would not pass through a custom "
+            "Function or TorchScript: pass its .clone() instead"
+        )
+
+
 def _intercepted(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = name_of(op)
     if torch.compiler.is_dynamo_compiling():  # it hands over calls as they were written
@@ -163,6 +172,8 @@ def _parameters(op: Any) -> tuple[int, tuple[str, ...]]:
 def _call(op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     cargoes = _cargoes(args, kwargs)
     if not all(_is_live(cargo.sweep) for cargo in cargoes):
+        if modes.may_be_in_custom_function():
+            _refuse_to_drop_gradients(cargoes)
         args, kwargs = _mapped(_value_if_left_over, args), _mapped(_value_if_left_over, kwargs)
         if not (cargoes := _cargoes(args, kwargs)):
             return op(*args, **kwargs)
@@ -187,7 +198,7 @@ def _call(op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
 def _innermost(sweeps: list[Sweep]) -> Sweep:
     """Its rules take the other sweeps' carriers for constants."""
     for sweep in sweeps:
-        if all(sweep.is_inside(other) for other in sweeps):
+        if len(sweeps) == 1 or all(sweep.is_inside(other) for other in sweeps):
             return sweep
     errors = [sweep.end("a mix of two calls of `derivatives`") for sweep in sweeps]
     raise errors[0] if errors else NoRule("a tensor inside an unusual container")

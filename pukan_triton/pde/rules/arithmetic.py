@@ -83,6 +83,12 @@ def _addcmul(op: Callable, a: Any, b: Any, c: Any, value: Any = 1) -> Jet:
     return total(a, product(b, c) if isinstance(b, Jet) or isinstance(c, Jet) else b * c, value)
 
 
+@rule("lerp")
+def _lerp(op: Callable, a: Any, end: Any, weight: Any) -> Jet:
+    step = total(end, a, -1) if isinstance(a, Jet) or isinstance(end, Jet) else end - a
+    return total(a, product(step, weight))
+
+
 @rule("atan2 arctan2")
 def _atan2(op: Callable, y: Any, x: Any) -> Jet:
     """The angle is Im log z, so its second derivative is Im (z''/z - z'z'/z²), and Re z'/z is the slope of log r."""

@@ -123,6 +123,7 @@ _CURVES: dict[str, Any] = {
     "selu": lambda x, y: _elu(x, y, 1.6732632423543772, 1.0507009873554805),
     "abs absolute": lambda x, y: (x.sign(), None),
     "relu": lambda x, y: _step(x, x > 0),
+    "tanhshrink": lambda x, y: (x.tanh() ** 2, -_tanh(x, x.tanh())[1]),
     "relu6": lambda x, y: _step(x, (x > 0) & (x < 6)),
     "leaky_relu": lambda x, y, negative_slope=0.01: _step(x, x > 0, negative_slope),
     "hardtanh": lambda x, y, min_val=-1.0, max_val=1.0: _step(x, (x > min_val) & (x < max_val)),
