@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from pukan_triton import PUKAN, PUKANLayer, derivatives
+from bench.stand_ins import EfficientKANStandIn, FastKANStandIn
+from pukan_triton import PUKAN, PUKANLayer, accelerate, convert, derivatives
 from pukan_triton.pde import sweep
 from pukan_triton.pde.rules import curves
 
@@ -128,7 +129,8 @@ SWEPT = {
     "a product of jets": lambda m, x: (m.net(x)[:, :, None] @ x.sin()[:, None]).bmm(x.unsqueeze(2)).squeeze(2),
     "einsum": lambda m, x: torch.einsum("...i,ij,...j,...k->...k", m.net(x), m.matrix, x, x.exp()),
     "outer product": lambda m, x: torch.outer(m.net(x)[:, 0], m.matrix[0]).addcmul(x, x, value=2),
-    "LayerNorm": lambda m, x: m.net(F.layer_norm(x, (3,), m.matrix[0], m.matrix[1])) + F.rms_norm(x, (3,)),
+    "LayerNorm": lambda m, x: m.net(F.layer_norm(x, (3,), m.matrix[0], m.matrix[1])),
+    "RMSNorm": lambda m, x: m.net(F.rms_norm(x, (3,), m.matrix[0])),
     "statistics": lambda m, x: (u := m.net(x)).softmax(1) * u.std(1, keepdim=True) + x.var(1, correction=0)[:, None],
     "BatchNorm in eval": lambda m, x: F.batch_norm(m.net(x), x.new_ones(3), x.new_ones(3) * 2, *m.matrix[:2]),
     "polar": lambda m, x: torch.atan2(m.net(x)[:, 0], x[:, 1]) * x.norm(dim=1) + torch.linalg.norm(x, dim=-1),
@@ -388,6 +390,19 @@ def test_a_wrapped_network_makes_one_kernel_call_for_each_layer(keywords, channe
     derivatives(Wrapped(SWEPT["hard constraint"]), points(), **keywords).laplacian.sum().backward()
     assert [max(call[-1])[0] + 1 for call in kernel_calls["forward"]] == [channels] * 2
     assert len(kernel_calls["gradients"]) == 2
+
+
+@pytest.mark.parametrize("library", [FastKANStandIn, EfficientKANStandIn])
+@pytest.mark.parametrize("migrate", [accelerate, convert])
+def test_a_sweep_goes_through_migrated_layers(migrate, library):
+    original, x = nn.Sequential(library(3, 4), library(4, 2)).double(), points(200)
+    model = copy.deepcopy(original)
+    if migrate is accelerate:
+        accelerate(model)
+    else:
+        original = model = convert(model, x)[0]
+    results = derivatives(model, x[:9], hessian=True)
+    torch.testing.assert_close((results.value, results.gradient, results.hessian), by_hand(original, x[:9]))
 
 
 @pytest.mark.parametrize("laplacian", [[], [3], [0, -3], 1, None, [0.0], "0"])

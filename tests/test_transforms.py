@@ -103,6 +103,8 @@ def test_transforms_run_on_the_kernels(use, backend, device, monkeypatch):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("use", ["jvp", "vmap", "vmap(hessian)"])
 def test_transforms_without_gradients(use, mode):
+    if mode is torch.inference_mode and use != "vmap" and torch.__version__ < "2.13":
+        pytest.skip("this torch has no forward-mode AD in inference mode")
     model, x = network(), torch.rand(7, 2)
     with mode():
         results = USES[use](model, x)

@@ -26,9 +26,8 @@ def _apply_terms(op: Callable, x: Any, weight: Any, s: Any, grid: GridTable, ter
     if not isinstance(x, Jet) or isinstance(weight, Jet) or x.rows[-1]:
         raise NoRule
     if s is None and _can_fuse(x, weight, grid):
-        return Jet(
-            *_ThroughLayer.apply(x.value, weight, x.first, x.second, x.request, grid, backend), x.rows, x.request
-        )
+        value, first, second = _ThroughLayer.apply(x.value, weight, x.first, x.second, x.request, grid, backend)
+        return Jet(value, first, second, x.rows, x.request)
     blocks = _blocks(x) if s is None else _times_factors(_blocks(x), x, s)
     factors, new_terms = _stacked(blocks, x, terms)
     y = ops.apply_terms(x.value, weight, factors, grid, new_terms, backend)
@@ -89,7 +88,7 @@ def _can_fuse(x: Jet, weight: Tensor, grid: GridTable) -> bool:
 
 
 class _ThroughLayer(torch.autograd.Function):
-    """The plain layer's rule as one autograd node in place of seven, which saves a tenth of a small step."""
+    """The plain layer's rule as one autograd node in place of seven, which shortens a small step."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor, weight: Tensor, first: Tensor, second: Any, *settings: Any) -> Any:
