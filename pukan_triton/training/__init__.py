@@ -1,0 +1,1 @@
+"""`fit` and `solve`: training by least squares."""
