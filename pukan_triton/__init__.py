@@ -7,17 +7,27 @@ from .migration.converting import convert
 from .network import PUKAN
 from .pde import derivatives
 from .tools.diagnosis import diagnose
+from .tools.formulas import NoFormulaError, formula
+from .tools.picture import plot_network
 from .tools.plotting import plot_edges
+from .tools.pruning import prune
 from .tools.scales import scale_interval
+from .training.calls import fit, solve
 
 __all__ = [
+    "NoFormulaError",
     "PUKAN",
     "PUKANLayer",
     "accelerate",
     "convert",
     "derivatives",
     "diagnose",
+    "fit",
+    "formula",
     "plot_edges",
+    "plot_network",
+    "prune",
     "pukan",
     "scale_interval",
+    "solve",
 ]

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..layer import PUKANLayer
+from .strengths import edge_deviations
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure, FigureBase
@@ -12,16 +13,19 @@ if TYPE_CHECKING:
 _MOST_PANELS = 24
 
 
+def new_figure(caller: str, inches: tuple[float, float]) -> "Figure":
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError(f"{caller} needs matplotlib: pip install 'pukan_triton[plot]'") from error
+    return pyplot.figure(figsize=inches, layout="constrained")
+
+
 @torch.no_grad()
 def plot_edges(layer: PUKANLayer) -> "Figure":
     """Each edge's curve over its domain. A wide layer gets a map of all edges' strengths and the strongest curves."""
     if not isinstance(layer, PUKANLayer):
         raise TypeError(f"plot_edges takes one PUKANLayer, such as model.layers[0]; got {type(layer).__name__}")
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise ImportError("plot_edges needs matplotlib: pip install 'pukan_triton[plot]'") from error
-
     (lo, hi), inputs, outputs = layer.grid.bounds(), layer.in_features, layer.out_features
     unit = torch.linspace(0, 1, max(100, 4 * layer.num_centers), dtype=torch.float64, device="cpu").unsqueeze(1)
     t = (lo + (hi - lo) * unit).expand(-1, inputs)
@@ -29,16 +33,15 @@ def plot_edges(layer: PUKANLayer) -> "Figure":
     pieces = points.split(max(1, 2**22 // (inputs * outputs)))  # never all points of all edges at once
 
     wide = inputs * outputs > _MOST_PANELS
-    figure = pyplot.figure(figsize=(12, 5.5), layout="constrained")
+    figure = new_figure("plot_edges", (12, 5.5))
     panels: FigureBase = figure
     if wide:
-        mean = sum(layer.edges(piece).float().sum(0) for piece in pieces) / len(t)
-        variance = torch.as_tensor(sum((layer.edges(piece) - mean).square().sum(0) for piece in pieces)) / len(t)
-        chosen = variance.flatten().topk(12).indices
+        deviations = edge_deviations(layer, points)
+        chosen = deviations.flatten().topk(12).indices
         halves = figure.add_gridspec(1, 2, width_ratios=[2, 3])
         left, panels = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
         axes = left.subplots()
-        left.colorbar(axes.imshow(variance.sqrt().cpu(), aspect="auto", interpolation="nearest"))
+        left.colorbar(axes.imshow(deviations.cpu(), aspect="auto", interpolation="nearest"))
         axes.set(title="standard deviation of each edge", xlabel="input", ylabel="output")
         axes.locator_params(integer=True)
         panels.suptitle("the 12 strongest edges")
