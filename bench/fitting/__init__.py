@@ -1,0 +1,1 @@
+"""The time to a given error: `fit`, `solve`, `formula` and the estimators beside their peers."""
