@@ -1,15 +1,13 @@
 """The Jacobian of residuals in the parameters, held as factors."""
 
-import contextlib
-import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .uses import Use, Visit, uses_in
+from .uses import Use, uses_in, visits_for
 
 MOST_LOOSE_ENTRIES = 256  # of parameters with no factors, each of which costs a backward pass
 _LARGEST_GRAM, _MOST_NUMBERS = 4096, 2**25
@@ -108,17 +106,7 @@ def _stacked(factors: Sequence[Tensor]) -> Tensor:
 def _of_column(column: Tensor, uses: list[Use], interleaved: dict[Tensor, bool]) -> dict[Tensor, Block]:
     if not uses:
         return {}
-    visits: dict[Any, Visit] = {}
-
-    def record(node: Any, sent: Sequence[Any], cotangents: Sequence[Any]) -> None:
-        visits[node] = Visit(sent, cotangents[0])
-
-    with contextlib.ExitStack() as hooks:
-        for use in uses:
-            hooks.enter_context(use.node.register_hook(functools.partial(record, use.node)))
-        used = list(dict.fromkeys(use.parameter for use in uses))
-        torch.autograd.grad(column.sum(), used, create_graph=True, allow_unused=True)
-
+    visits = visits_for(column, uses)
     parts: dict[Tensor, list[Block]] = {}
     with torch.no_grad():
         for use in uses:

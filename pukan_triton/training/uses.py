@@ -5,6 +5,8 @@ the parameter multiplies. One ordinary backward pass therefore gives the gradien
 not the modules, serves `derivatives`, nested autograd and any wrapper alike.
 """
 
+import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -36,14 +38,31 @@ def uses_in(result: Tensor) -> list[Use]:
     for node in _nodes([result.grad_fn]):
         edges = [edge for edge, _ in node.next_functions]
         if hasattr(node, "call") and len(edges) > 1:  # one of the package's own, which all start with x and the weight
-            if not node.call.kernel_orders:  # the reference: have it run as a primitive too, and not as standard ops
-                node.call = node.call._replace(kernel_orders=highest_order(node.call.terms) + 2)
             uses.append(Use(node, _behind_views(edges[1])[0], _of_edges, source=edges[0]))
         elif node.name() in ("MmBackward0", "AddmmBackward0"):
             uses += _in_product(node, edges)
         elif node.name() == "AddBackward0":
             uses += _in_sum(node, edges)
     return uses
+
+
+def visits_for(result: Tensor, uses: Sequence[Use]) -> dict[Any, Visit]:
+    """Differentiate the sum of `result`, and say what happened at each use's node."""
+    visits = {}
+
+    def record(node: Any, sent: Sequence[Any], cotangents: Sequence[Any]) -> None:
+        visits[node] = Visit(sent, cotangents[0])
+
+    with contextlib.ExitStack() as changes:
+        for node in dict.fromkeys(use.node for use in uses):
+            changes.enter_context(node.register_hook(functools.partial(record, node)))
+            if hasattr(node, "call") and not node.call.kernel_orders:
+                # The reference would run as standard ops, which keep no record of the primitive's arguments.
+                changes.callback(setattr, node, "call", node.call)
+                node.call = node.call._replace(kernel_orders=highest_order(node.call.terms) + 2)
+        parameters = list(dict.fromkeys(use.parameter for use in uses))
+        torch.autograd.grad(result.sum(), parameters, create_graph=True, allow_unused=True)
+    return visits
 
 
 def feeding_layers(uses: Iterable[Use]) -> set[Tensor]:
