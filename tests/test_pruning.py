@@ -73,6 +73,15 @@ def test_each_output_gets_its_formula_in_the_original_columns():
     assert float(total.coeff(sympy.log(x1))) == pytest.approx(1234.5, rel=1e-5) and len(total.args) == 2
 
 
+@pytest.mark.parametrize(
+    ("text", "widths", "domain"), [("x0**3 - 2*x0 + 1", [1, 1], (-2, 3)), ("x0*x1 + x2", [3, 3, 1], (-1, 1))]
+)
+def test_a_polynomial_comes_back_in_its_shortest_form(text, widths, domain):
+    expected = sympy.sympify(text)
+    function = sympy.lambdify([x0, x1, x2][: widths[0]], expected)
+    assert formula(*trained(function, widths, domain=domain), **QUIET).expressions == [expected]
+
+
 def test_a_missing_function_is_reported_and_can_be_added():
     problem = trained(lambda a: torch.special.bessel_j0(5 * a), [1, 1], dtype=torch.float64)
     with pytest.raises(NoFormulaError, match="No formula fits") as failure:

@@ -101,7 +101,8 @@ def candidates(t: np.ndarray, y: np.ndarray, functions: Sequence[Function], accu
     singles = sorted(_extensions([], functions[1:], t, y, len(functions)), key=lambda curve: curve.rank(accuracy))
     curves = [_fitted([], t, y), line, *singles]
     if min(curve.error for curve in curves) > 2 * accuracy:
-        for first in (line, *singles[:2]):
+        curves += _extensions(line.terms, functions[1:], t, y, len(functions))
+        for first in singles[:2]:
             curves += _extensions(first.terms, functions[1:], t, y, 3)
     return [
         Curve([Term(f, a / reach, b - a * middle / reach) for f, a, b in terms], coefficients * size, error * size)

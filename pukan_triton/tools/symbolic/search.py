@@ -22,6 +22,7 @@ from .shapes import Edge, Node
 
 _ROWS = 1000  # on which constants are fitted
 _MOST_EDGES = 8  # beyond one for each input. With more, a formula would explain nothing
+_MOST_TERMS = 30  # of an expanded polynomial
 _FEW_EDGES = 4  # up to which other curves are always worth trying
 _SLACKS = (3e-2, 3e-3, 0)  # of a curve's size: how far it may be from the truth, since other edges can make up for it
 _MOST_NOISE = 0.3  # of the target's spread; under more, a wrong formula cannot be told from the right one
@@ -104,7 +105,12 @@ def _best_expression(tree: Node, data: Data, functions: Sequence[Function], erro
             if could_gain and judged(chosen | {edge: curve}).information < judged(chosen).information:
                 chosen[edge] = curve
     best = judged(chosen)
-    return constants.simplified(best.expression, data) if best.error <= 2 * aim else best.expression
+    if best.error > 2 * aim:
+        return best.expression
+    forms = [constants.simplified(best.expression, data)]
+    if forms[0].is_polynomial() and len(sympy.Add.make_args(expanded := forms[0].expand())) <= _MOST_TERMS:
+        forms.append(constants.simplified(polished(expanded).expression, data))  # a KAN multiplies by way of squares
+    return min(forms, key=sympy.count_ops)
 
 
 def _has_no_pattern(expression: sympy.Expr, data: Data, columns: list[int]) -> bool:
