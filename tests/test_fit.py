@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn, pi
 
+from bench.fitting import problems, races
 from pukan_triton import PUKAN, PUKANLayer, derivatives, fit, solve
 from pukan_triton.training import jacobian, run
 from pukan_triton.training.marquardt import Marquardt
@@ -131,6 +132,14 @@ def test_each_output_is_fitted_whatever_its_units(sizes, offsets):
     assert error(model, both, 5e3 + 950 * points(300)) < 2e-3
 
 
+def test_data_in_a_corner_of_the_unit_interval_get_the_whole_grid_and_later_data_outside_it_are_refused():
+    model, x = PUKAN([1, 1]), 0.1 * torch.rand(200, 1)
+    model(x)  # a training call, after which the domain is (0, 1) for the time being
+    assert fit(model, x, torch.sin(100 * x), steps=20, **QUIET).kept.error < 1e-4
+    with pytest.raises(ValueError, match=r"columns \[0\] of x lies outside"):
+        fit(model, 10 * x, x, **QUIET)
+
+
 def test_a_wrapped_network_trains_and_frozen_parameters_stay():
     model = nn.Sequential(
         nn.Linear(2, 2), PUKANLayer(2, 3, 10, base_activation=nn.SiLU()), nn.Dropout(), nn.Linear(3, 1)
@@ -242,6 +251,7 @@ def test_bad_data_are_named_and_the_model_is_untouched():
         ((points(50, 3), y), {}, r"\(50, 3\).* the layer takes \(\*, 2\)"),
         ((x[:0], y[:0]), {}, "at least one row"),
         ((x, np.array(["a"] * 50)), {}, "y must be .* of numbers"),
+        ((x, 1e9 + y.double()), {}, "varies too little for torch.float32"),
         ((x, y), {"validation": (spoilt, y)}, "validation x has NaN"),
         ((x, y), {"validation": 1.5}, "validation must be"),
         ((x, y), {"seconds": -1}, "seconds"),
@@ -326,3 +336,12 @@ def test_bad_conditions_are_named():
     ]:
         with pytest.raises((ValueError, TypeError), match=words):
             solve(model, conditions, **QUIET)
+
+
+def test_the_benchmark_times_a_peer_once_and_tells_a_right_formula_from_a_close_one(tmp_path, monkeypatch):
+    problem = problems.Problem(problems.function("x0**2"), [(0, 1)], hidden=(), seconds=0.05)
+    monkeypatch.setattr(races, "UNTUNED", {"square": problem})
+    first, second = (races.untuned(range(1), tmp_path)[1] for _ in range(2))
+    assert first[:3] == second[:3] and len(list(tmp_path.glob("*/*.json"))) == 1
+    runs = [(1, "x0**2"), (2, "x0**2.001"), (3, "nan"), (4, None)]
+    assert races.tally(problem, runs) == ["1 of 4", "2", "2.5"]

@@ -1,6 +1,6 @@
 """The time to a given error, as medians over seeds. Times are one thread's CPU seconds.
 
-The peers' runs take over an hour, and are kept in the output folder for the next call. torch-levenberg-marquardt,
+The peers' runs take most of an hour, and are kept in the output folder for the next call. torch-levenberg-marquardt,
 scimba and pykan take part if they can be imported.
 """
 

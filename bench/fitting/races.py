@@ -108,17 +108,18 @@ def _is_right(problem: Problem, text: str | None) -> bool:
 
 
 def formulas(seeds: range, out: Path) -> Rows:
-    """Training is included in the seconds. The tutorial gets twice the seeds."""
+    """Training is included in the seconds. We get twice the seeds on the tutorial, and pykan two on the others."""
     rows = [["formula", "ours: right", "wrong", "seconds", "pykan: right", "wrong", "seconds"]]
+    has_pykan = importlib.util.find_spec("kan")
     for name, problem in EQUATIONS.items():
-        ours = [our_formula(problem, seed) for seed in range(len(seeds) * (2 if name == "tutorial" else 1))]
-        has_pykan = importlib.util.find_spec("kan")
-        theirs = [cached(out, peers.pykan_formula, name, problem, seed) for seed in seeds if has_pykan]
-        rows.append([name, *_tally(problem, ours), *_tally(problem, theirs)])
+        our_seeds, their_seeds = (range(2 * len(seeds)), seeds) if name == "tutorial" else (seeds, seeds[:2])
+        ours = [our_formula(problem, seed) for seed in our_seeds]
+        theirs = [cached(out, peers.pykan_formula, name, problem, seed) for seed in their_seeds if has_pykan]
+        rows.append([name, *tally(problem, ours), *tally(problem, theirs)])
     return rows
 
 
-def _tally(problem: Problem, runs: Sequence[tuple[float, str | None]]) -> list[str]:
+def tally(problem: Problem, runs: Sequence[tuple[float, str | None]]) -> list[str]:
     if not runs:
         return ["-"] * 3
     verdicts = [_is_right(problem, text) for _, text in runs if text is not None]

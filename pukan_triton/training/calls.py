@@ -11,6 +11,7 @@ from ..grid.settings import checked_count
 from . import data
 from .conditions import Condition, Residual, residual_at, residuals_of
 from .data import Table
+from .domains import check_coverage
 from .history import Budget, History
 from .run import WATCHED_POINTS, Task, train
 
@@ -40,6 +41,7 @@ def fit(
         progress: whether to show the best error so far, on stderr.
     """
     budget, (training, held_out) = Budget(seconds, steps), data.split(model, x, y, validation)
+    check_coverage(model, training.x)
     task = regression(training, held_out, learns_held_out=not isinstance(validation, tuple | list))
     restarts = checked_count("restarts", restarts, 0, 2**62)
     return train(model, task, budget, restarts, progress, goal=4 * torch.finfo(training.y.dtype).eps)

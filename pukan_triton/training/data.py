@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import modes
+from ..fitting.least_squares import on_host
 from ..grid.ranges import as_tensor, columns_where
 
 MOST_HELD_OUT = 8192
@@ -56,7 +57,10 @@ def check_finite(name: str, rows: Tensor) -> None:
 
 def checked_table(model: nn.Module, x: Any, y: Any, prefix: str = "") -> Table:
     like = first_parameter(model)
-    x, y = checked_rows(f"{prefix}x", x, like), checked_rows(f"{prefix}y", y, like)
+    given, x, y = y, checked_rows(f"{prefix}x", x, like), checked_rows(f"{prefix}y", y, like)
+    exact = on_host(as_tensor(given)).reshape(y.shape)
+    if ((on_host(y) - exact).norm(dim=0) > 0.01 * spread(exact) * len(y) ** 0.5).any():
+        raise ValueError(f"{prefix}y varies too little for {y.dtype}: subtract its mean, or call model.double()")
     if len(x) != len(y):
         raise ValueError(
             f"{prefix}x has shape {tuple(x.shape)} and y {tuple(y.shape)}, but they need equally many rows"

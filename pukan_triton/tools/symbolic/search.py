@@ -25,6 +25,7 @@ _MOST_EDGES = 8  # beyond one for each input. With more, a formula would explain
 _MOST_TERMS = 30  # of an expanded polynomial
 _FEW_EDGES = 4  # up to which other curves are always worth trying
 _SLACKS = (3e-2, 3e-3, 0)  # of a curve's size: how far it may be from the truth, since other edges can make up for it
+_MOST_ROUNDING = 1e-3  # up to which an error within the rounding of the data is always accepted
 _MOST_NOISE = 0.3  # of the target's spread; under more, a wrong formula cannot be told from the right one
 
 
@@ -41,15 +42,11 @@ def search(
     y_spread = spread(torch.cat([held_out.y, training.y]))
     sample = training.rows(slice(_ROWS))
     data, unseen = _data(sample, float(y_spread)), _data(held_out, float(y_spread))
-    tolerance = max(tolerance, 2 * data.rounding)
+    tolerance = max(tolerance, min(2 * data.rounding, _MOST_ROUNDING))
     network_error = float(refit(small, training, held_out, steps=0))
-    found = [
-        Found(
-            mean := sympy.Float(data.y.mean()),
-            error := constants.rms(constants.misfit(mean, unseen)),
-            error <= tolerance,
-        )
-    ]
+    mean = sympy.Float(data.y.mean())
+    error = constants.rms(constants.misfit(mean, unseen))
+    found = [Found(mean, error, error <= tolerance)]
     for model in shapes.shapes(small, sample.x):
         if found[-1].fits:
             break
