@@ -95,5 +95,49 @@ class EfficientKANStandIn(nn.Module):
         return regularize_activation * self.spline_weight.abs().mean(2).sum()
 
 
+class PolynomialStandIn(nn.Module):
+    """Legendre polynomials of tanh(x) by their recurrence, which can be trained."""
+
+    def __init__(self, inputs: int, outputs: int, degree: int = 4, trained: bool = False) -> None:
+        super().__init__()
+        self.coefficients = nn.Parameter(torch.randn(inputs, outputs, degree + 1) / inputs)
+        self.degree, self.bend = degree, nn.Parameter(torch.zeros(degree)) if trained else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.tanh()
+        terms = [torch.ones_like(x), x]
+        for n in range(1, self.degree):
+            lag = n if self.bend is None else n + self.bend[n]
+            terms.append(((2 * n + 1) * x * terms[-1] - lag * terms[-2]) / (n + 1))
+        return torch.einsum("...id,iod->...o", torch.stack(terms, -1), self.coefficients)
+
+
+class FourierStandIn(nn.Module):
+    """Multiplied and summed, with no matrix product."""
+
+    def __init__(self, inputs: int, outputs: int, count: int = 5) -> None:
+        super().__init__()
+        self.cosines, self.sines = (
+            nn.Parameter(torch.randn(outputs, inputs, count) / inputs / count) for _ in range(2)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        angles = x[..., None, :, None] * torch.arange(1, self.sines.shape[2] + 1, device=x.device)
+        return (angles.cos() * self.cosines + angles.sin() * self.sines).sum((-2, -1))
+
+
+class ConvolutionStandIn(nn.Module):
+    """Gaussians of each channel, then a convolution over all the features."""
+
+    def __init__(self, inputs: int, outputs: int, count: int = 8, rank: int = 2, **settings: Any) -> None:
+        super().__init__()
+        self.in_channels, self.bumps = inputs, _Bumps(count)
+        kind = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[rank - 1]
+        self.convolution = kind(inputs * count, outputs, **{"kernel_size": 3, "padding": 1, **settings})
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.convolution(self.bumps(x).movedim(-1, 2).flatten(1, 2))
+
+
 def stack(layer: Callable[..., nn.Module], widths: Sequence[int], **keywords: Any) -> nn.Sequential:
     return nn.Sequential(*[layer(a, b, **keywords) for a, b in zip(widths, widths[1:], strict=False)])

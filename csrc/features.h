@@ -14,6 +14,12 @@ struct Features {
   Matrix<T> totals;              // scratch, by order: (rows)
 };
 
+template <class T>
+PUKAN_INLINE void store_first(const Features<T>& out, Index r, Vec<T> first) {
+  constexpr int kBytes = 4 * kLanes<T>;
+  store<std::int32_t, kBytes>(out.first + r, __builtin_convertvector(first, Vec<std::int32_t, kBytes>));
+}
+
 // An input's domain. In float, `lo_tail` holds what rounding took from lo, where that matters.
 template <class T>
 struct Domain {
@@ -85,8 +91,7 @@ void evaluate_with(Profile profile, const Plan& plan, Domain<T> domain, T* x, In
     if (window < plan.centres) {
       const Vec<T> start = t - (T(window) / 2 - 1);
       g = floor<T>(start > 0 ? clamp<T>(start, 0, plan.centres - window) : g);  // NaN starts at 0
-      constexpr int kBytes = 4 * kLanes<T>;
-      store<std::int32_t, kBytes>(out.first + r, __builtin_convertvector(g, Vec<std::int32_t, kBytes>));
+      store_first(out, r, g);
     }
     const Place<T, IsRatio> place(t, last);
     in_batches<Order>(window, [&](Index first, auto count) __attribute__((always_inline)) {

@@ -1,46 +1,52 @@
 // The bases of pukan_triton/bases/knotted.py, whose features one row of `knots` places. Lanes run along rows.
 #pragma once
 
-#include <utility>
+#include <vector>
 
 #include "features.h"
 
 namespace pukan {
 
-constexpr int kMaxSplineDegree = 5;
+constexpr int kMaxSplineDegree = 5, kMaxTerms = 33;
 constexpr double kBumpReach = 1e3, kTau = 6.283185307179586;
 
 // Their numbers follow the profiles'.
-constexpr const char* kKnottedNames[] = {"spline", "wave", "chebyshev"};
-enum KnottedFamily : Index { kSpline = kFamilies, kWave, kChebyshev };
+constexpr const char* kKnottedNames[] = {"spline", "wave", "polynomial"};
+enum KnottedFamily : Index { kSpline = kFamilies, kWave, kPolynomial };
 
 // Only Degree + 1 splines reach a row. They are made from the knots around its cell, and then put in their places.
 template <int Degree, class T>
-void evaluate_splines(const Plan& plan, const T* knots, const T* x, Index rows, const Features<T>& out) {
-  const Index count = plan.centres, last_knot = count + Degree, window = plan.window;
-  const bool is_sorted = std::is_sorted(knots, knots + last_knot + 1);
+__attribute__((flatten)) void evaluate_splines(const Plan& plan, const T* knots, const T* x, Index rows,
+                                               Features<T> out) {
+  constexpr Index kAround = round_up(2 * Degree + 2, 4);
+  const Index count = plan.centres, knot_count = plan.knots, window = plan.window, order = plan.order;
+  const bool is_sorted = std::is_sorted(knots, knots + knot_count), forgiving = plan.forgiving;
+  // Beyond the ends, the end knots stand in: they shape only splines that do not exist.
+  std::vector<T> padded(knot_count + kAround, knots[knot_count - 1]);
+  std::copy_n(knots, knot_count, std::fill_n(padded.begin(), Degree + 1, knots[0]));
+
   for (Index r = 0; r < rows; r += kLanes<T>) {
     const Vec<T> at = load(x + r);
-    auto cells = splat<T>(0) == splat<T>(0);  // -1 in each lane, as is a comparison that holds
-    for (Index j = 0; j <= last_knot; ++j) cells -= at >= knots[j];
+    decltype(at < at) passed = {};
+    for (Index j = 0; j < knot_count; ++j) passed -= at >= knots[j];                // a comparison that holds is -1
+    const Vec<T> lowest = __builtin_convertvector(passed, Vec<T>) - T(Degree + 1);  // the first spline to reach x
+    const Vec<T> first = clamp<T>(lowest, 0, count - window);
+    store_first(out, r, first);
 
-    // Beyond the ends, the end knots stand in: they shape only splines that do not exist.
-    Vec<T> left[Degree + 1] = {}, right[Degree + 1] = {};
-    for (int lane = 0; lane < kLanes<T>; ++lane) {
-      PUKAN_UNROLL for (int j = 0; j <= Degree; ++j) {
-        left[j][lane] = knots[std::max<Index>(cells[lane] - j, 0)];
-        right[j][lane] = knots[std::min<Index>(cells[lane] + 1 + j, last_knot)];
-      }
-    }
+    T by_row[kLanes<T>][kAround], by_knot[kAround][kLanes<T>];
+    PUKAN_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) std::copy_n(&padded[passed[lane]], kAround, by_row[lane]);
+    transpose<false, T>({by_row[0], kAround}, {by_knot[0], kLanes<T>}, kLanes<T>, kAround);
+    Vec<T> left[Degree + 1], right[Degree + 1];
+    PUKAN_UNROLL for (int j = 0; j <= Degree; ++j) left[j] = load(by_knot[Degree - j]),
+                                                   right[j] = load(by_knot[Degree + 1 + j]);
+
     Vec<T> inverse_span[Degree][Degree], lower_share[Degree][Degree] = {};  // by step, and by spline
     PUKAN_UNROLL for (int step = 0; step < Degree; ++step) {
       PUKAN_UNROLL for (int j = 0; j <= step; ++j) inverse_span[step][j] = 1 / (right[j] - left[step - j]);
     }
 
-    const Vec<T> elsewhere = !is_sorted       ? splat(std::numeric_limits<T>::quiet_NaN())
-                             : plan.forgiving ? Vec<T>{}
-                                              : 0 * at;
-    for (Index n = 0; n <= plan.order; ++n) {
+    const Vec<T> elsewhere = !is_sorted ? splat(std::numeric_limits<T>::quiet_NaN()) : forgiving ? Vec<T>{} : 0 * at;
+    for (Index n = 0; n <= order; ++n) {
       Vec<T> phi[Degree + 1] = {splat<T>(n == 0)};
       PUKAN_UNROLL for (int step = 0; step < Degree; ++step) {
         Vec<T> rising = {};
@@ -51,19 +57,16 @@ void evaluate_splines(const Plan& plan, const T* knots, const T* x, Index rows, 
           lower_share[step][j] = share;
         }
         phi[step + 1] = rising;
-        if (plan.forgiving) {
+        if (forgiving) {
           phi[0] = left[step + 1] == left[0] ? Vec<T>{} : phi[0];
           phi[step + 1] = right[step + 1] == right[0] ? Vec<T>{} : phi[step + 1];
         }
       }
-      for (Index k = 0; k < window; ++k) store(out.psi[n][k] + r, elsewhere);
-      for (int lane = 0; lane < kLanes<T>; ++lane) {
-        const Index lowest = cells[lane] - Degree, first = std::clamp<Index>(lowest, 0, count - window);
-        out.first[r + lane] = first;
-        PUKAN_UNROLL for (int j = 0; j <= Degree; ++j) {
-          if (is_sorted && lowest + j >= 0 && lowest + j < count)
-            out.psi[n][lowest + j - first][r + lane] = phi[j][lane];
-        }
+      Vec<T> place = first - lowest;  // of the window's centre among the splines that reach x
+      for (Index k = 0; k < window; ++k, place += 1) {
+        Vec<T> value = {};
+        PUKAN_UNROLL for (int j = 0; j <= Degree; ++j) value = place == T(j) ? phi[j] : value;
+        store(out.psi[n][k] + r, value + elsewhere);
       }
     }
   }
@@ -114,17 +117,23 @@ void evaluate_waves(const Plan& plan, const T* knots, const T* x, Index rows, co
 }
 
 template <class T>
-void evaluate_chebyshev(const Plan& plan, const T* knots, const T* x, Index rows, const Features<T>& out) {
-  const T middle = knots[0], rate = knots[1];
-  for (Index n = 0; n <= plan.order; ++n) {
-    for (Index r = 0; r < rows; r += kLanes<T>) {
-      const Vec<T> u = (load(x + r) - middle) * rate;
-      Vec<T> before = {}, now = splat<T>(n == 0);
-      store(out.psi[n][0] + r, now);
-      for (Index g = 1; g < plan.centres; ++g) {
-        const Vec<T> raised = n ? u * now + n * rate * load(out.psi[n - 1][g - 1] + r) : u * now;
-        before = std::exchange(now, g > 1 ? 2 * raised - before : raised);
-        store(out.psi[n][g] + r, now);
+void evaluate_polynomials(const Plan& plan, const T* knots, const T* x, Index rows, Features<T> out) {
+  const T middle = knots[0], rate = knots[1], *coefficients = knots + 2;
+  const Index count = plan.centres, terms = (plan.knots - 2) / count;
+  Vec<T> chebyshev[kMaxOrder + 1][kMaxTerms];  // by order of derivative
+  for (Index r = 0; r < rows; r += kLanes<T>) {
+    const Vec<T> u = (load(x + r) - middle) * rate;
+    for (Index n = 0; n <= plan.order; ++n) {
+      Vec<T>* own = chebyshev[n];
+      own[0] = splat<T>(n == 0);
+      for (Index k = 1; k < terms; ++k) {
+        const Vec<T> raised = n ? u * own[k - 1] + n * rate * chebyshev[n - 1][k - 1] : u * own[k - 1];
+        own[k] = k > 1 ? 2 * raised - own[k - 2] : raised;
+      }
+      for (Index g = 0; g < count; ++g) {
+        Vec<T> sum = {};
+        for (Index k = 0; k < terms; ++k) sum += coefficients[g * terms + k] * own[k];
+        store(out.psi[n][g] + r, sum);
       }
     }
   }
@@ -134,7 +143,7 @@ void evaluate_chebyshev(const Plan& plan, const T* knots, const T* x, Index rows
 template <class T>
 void evaluate_knotted(const Plan& plan, const T* knots, const T* x, Index rows, const Features<T>& out) {
   if (plan.family == kWave) return evaluate_waves(plan, knots, x, rows, out);
-  if (plan.family == kChebyshev) return evaluate_chebyshev(plan, knots, x, rows, out);
+  if (plan.family == kPolynomial) return evaluate_polynomials(plan, knots, x, rows, out);
   if (plan.family == kSpline) {
     return with_constant<1, kMaxSplineDegree>(plan.knots - plan.centres - 1, [&](auto degree) {
       evaluate_splines<decltype(degree)::value>(plan, knots, x, rows, out);

@@ -8,7 +8,7 @@ namespace pukan {
 template <class T>
 class Stored {
  public:
-  static TileSize tile_size(const Plan& plan) { return {std::min<Index>(64, ceil_div(8192, plan.centres)), 16}; }
+  static TileSize tile_size(const Plan& plan) { return {std::min<Index>(128, ceil_div(4096, plan.centres)), 16}; }
 
   explicit Stored(Tile<T>& tile) : tile_(tile), block_(G, tile.most.rows) {}
 

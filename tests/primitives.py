@@ -6,7 +6,7 @@ from pukan_triton import back_ends
 from pukan_triton.back_ends import reference
 from pukan_triton.back_ends.protocol import PLAIN, Wanted, channel_count, highest_order, output_shape
 from pukan_triton.bases import BASES
-from pukan_triton.bases.knotted import CHEBYSHEV, WAVES, Bumps, Splines
+from pukan_triton.bases.knotted import WAVES, Bumps, Polynomials, Splines
 from pukan_triton.functional import table_of
 from pukan_triton.grid import Grid
 from pukan_triton.grid.table import GridTable, feature_dtype
@@ -80,7 +80,7 @@ KNOTTED = [
     Bumps(BASES["matern12"], 1e-12),
     Bumps(BASES["sech2"], 1e-3),
     WAVES,
-    CHEBYSHEV,
+    Polynomials(5),
 ]
 
 
@@ -88,8 +88,9 @@ def knotted_table(basis, inputs, count):
     """Uneven knots, of their own for each input, that suit x in (-1.4, 1.4)."""
     spread = torch.linspace(-1.3, 1.3, basis.row_length(count) if basis.degree else count)
     knots = spread + (torch.rand(inputs, len(spread)) - 0.5) / len(spread)
-    if basis is CHEBYSHEV:
-        knots = torch.rand(inputs, 2) * 0.1 + torch.tensor([0, 0.6])
+    if isinstance(basis, Polynomials):
+        place = torch.rand(inputs, 2) * 0.1 + torch.tensor([0, 0.6])
+        knots = torch.cat([place, torch.randn(inputs, count * basis.terms)], 1)
     elif not basis.degree:
         knots = torch.cat([knots, 1 + torch.rand(inputs, count)], 1)
     return GridTable(knots, basis, count)

@@ -1,41 +1,39 @@
-"""`accelerate`, on our stand-ins for other libraries' layers."""
+"""`accelerate`: which computations it finds, and that the model stays itself."""
 
 import copy
 import gc
+import math
 import pickle
 import weakref
 from functools import partial
 
+import kan
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import parametrizations, prune
-from torch.utils.checkpoint import checkpoint
 
-from bench.stand_ins import EfficientKANStandIn, FastKANStandIn, PaperStandIn, stack
-from pukan_triton import accelerate
+from bench.stand_ins import (
+    ConvolutionStandIn,
+    EfficientKANStandIn,
+    FastKANStandIn,
+    FourierStandIn,
+    PaperStandIn,
+    PolynomialStandIn,
+    stack,
+)
+from pukan_triton import accelerate, derivatives
+from pukan_triton.ops import convolution
 
 from .accuracy import value_and_gradients
 
-pytestmark = pytest.mark.parametrize("backend", ["native"])
-
-LAYERS = {
-    "PU-GKAN": PaperStandIn,
-    "GKAN": partial(PaperStandIn, normalise=False),
-    "PU-Matérn 1": partial(PaperStandIn, nu=1),
-    "PU-Matérn 5": partial(PaperStandIn, nu=5),
-    "Matérn 3": partial(PaperStandIn, nu=3, normalise=False),
-    "FastKAN": FastKANStandIn,
-    "bare FastKAN": partial(FastKANStandIn, norm=False, base=False),
-    "efficient-kan": EfficientKANStandIn,
-}
+pytestmark = [pytest.mark.parametrize("backend", ["native"]), pytest.mark.filterwarnings("error:an accelerated")]
 
 
-def pair(build):
+def pair(build, *examples):
     original = build()
     model = copy.deepcopy(original)
-    return original, model, accelerate(model)
+    return original, model, accelerate(model, *examples)
 
 
 def trained(model, x):
@@ -45,21 +43,185 @@ def trained(model, x):
     (slope,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
     (curvature,) = torch.autograd.grad(slope.sum(), x, create_graph=True)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return [y, slope, curvature, *torch.autograd.grad(y.sum() + curvature.square().mean(), parameters)]
+    first_order = torch.autograd.grad(model(x).cos().sum(), [x, *parameters])
+    return [y, slope, curvature, *first_order, *torch.autograd.grad(y.sum() + curvature.square().mean(), parameters)]
+
+
+def assert_as_accurate(model, original, x):
+    exact_twin = copy.deepcopy(original).double()
+    for result, own, exact in zip(
+        trained(model, x), trained(original, x), trained(exact_twin, x.double()), strict=True
+    ):
+        assert result.shape == own.shape and result.dtype == own.dtype
+        assert (result - exact).abs().max() <= 4 * (own - exact).abs().max() + 10 * 2**-23 * exact.abs().max()
+
+
+def uneven(inputs, outputs):
+    layer = EfficientKANStandIn(inputs, outputs, 30)
+    layer.update_grid(torch.randn(2, inputs))
+    return layer
+
+
+LAYERS = {
+    "PU-GKAN": PaperStandIn,
+    "GKAN": partial(PaperStandIn, normalise=False),
+    "PU-Matérn 1": partial(PaperStandIn, nu=1),
+    "PU-Matérn 5": partial(PaperStandIn, nu=5),
+    "Matérn 3": partial(PaperStandIn, nu=3, normalise=False),
+    "FastKAN": FastKANStandIn,
+    "bare FastKAN": partial(FastKANStandIn, norm=False, base=False),
+    **{f"splines of degree {degree}": partial(EfficientKANStandIn, degree=degree) for degree in (1, 3, 5)},
+    "uneven knots": uneven,
+    "polynomials": PolynomialStandIn,
+    "trained polynomials": partial(PolynomialStandIn, trained=True),
+    "Fourier": FourierStandIn,
+}
 
 
 @pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
 def test_outputs_and_derivatives_stay_the_same(layer, kernel_calls):
     original, model, report = pair(lambda: layer(6, 5))
-    assert (report.swapped, report.skipped) == ([""], []) and report.entries[0].error < 1e-5
-    x = 2 * torch.randn(4, 50, 6)
-    kernel_calls.clear()
-    results = trained(model, x)
-    assert kernel_calls["forward"] and kernel_calls["gradients"]
-    for result, own, exact in zip(results, trained(original, x), trained(original.double(), x.double()), strict=True):
-        # Beside the original's own rounding, the kernels place x on the grid in float32: a rounding for each spacing.
-        placing = 10 * torch.finfo(torch.float32).eps * exact.abs().max()
-        assert (result - exact).abs().max() <= 4 * (own - exact).abs().max() + placing
+    assert (report.swapped, report.skipped) == ([""], []) and report.entries[0].error < 1e-6
+    assert_as_accurate(model, original, 2 * torch.randn(4, 50, 6))
+    assert kernel_calls["forward"] and kernel_calls["gradients"] and not kernel_calls["expand"]
+
+
+class Written(nn.Module):
+    """A layer of 4 inputs, 3 outputs and 6 features, in the given words."""
+
+    def __init__(self, function, shape=(3, 4, 6)):
+        super().__init__()
+        self.function, self.weight, self.in_features = function, nn.Parameter(torch.randn(shape) / 3), 4
+        self.register_buffer("centres", torch.randn(4, 6).sort().values)
+        self.register_buffer("widths", torch.rand(6) + 0.5)
+        self.register_buffer("orders", torch.arange(6))
+
+    def bumps(self, x):
+        return torch.exp(-self.widths * (self.centres - x.unsqueeze(-1)) ** 2)
+
+    def summed(self, features):
+        return F.linear(features.flatten(-2), self.weight.flatten(1))
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def in_place_recurrence(self, x):
+    x, terms = x.sigmoid(), x.new_ones(*x.shape, 6)
+    for n in range(1, 6):
+        terms[..., n] = (x - 0.5 * n) * terms[..., n - 1].clone()
+    return self.summed(terms)
+
+
+def chebyshev_by_angles(self, x):
+    angles = (0.9 * x.tanh()).unsqueeze(-1).expand(-1, -1, 6).acos()
+    angles *= self.orders
+    return self.summed(angles.cos())
+
+
+def bernstein(self, x):
+    x = (x - x.min()) / (x.max() - x.min())
+    return self.summed(
+        torch.stack(
+            [math.comb(5, k) * x**k * (1 - x) ** (5 - k) if 0 < k < 5 else (x if k else 1 - x) ** 5 for k in range(6)],
+            2,
+        )
+    )
+
+
+FUSED = {
+    "uneven centres and widths": lambda m, x: m.summed(m.bumps(x)),
+    "sech²": lambda m, x: m.summed(1 - torch.tanh((x[..., None] - m.centres) / m.widths * 0.7) ** 2),
+    "scaled before it is shifted": lambda m, x: m.summed((-0.5 * (x[..., None] * m.widths + m.centres).square()).exp()),
+    "sines with phases": lambda m, x: m.summed(torch.sin(math.pi * (x[..., None] - 0.3) * m.widths + m.centres)),
+    "powers": lambda m, x: m.summed(x.tanh()[..., None] ** torch.arange(1, 7)),
+    "a recurrence in place": in_place_recurrence,
+    "Chebyshev by angles": chebyshev_by_angles,
+    "Bernstein": bernstein,
+    "matmul": lambda m, x: m.bumps(x).view(len(x), -1) @ m.weight.view(3, -1).T,
+    "features first": lambda m, x: (m.weight.mT.flatten(1) @ m.bumps(x).permute(2, 1, 0).flatten(0, 1)).t(),
+    "multiply and mean": lambda m, x: (m.bumps(x)[:, None] * m.weight / m.widths).sum(-1).mean(2),
+    "einsum, then a sum": lambda m, x: -2 * torch.einsum("big,oig->boi", m.bumps(x), m.weight).sum(-1),
+    "one curve for all inputs": lambda m, x: m.bumps(x).sum(1) @ m.weight[:, 0].T,
+    "two bases added": lambda m, x: m.summed(m.bumps(x) - torch.cos(x[..., None] * m.orders)),
+    "two bases joined": lambda m, x: m.summed(
+        torch.cat([(x[..., None] * m.widths[:3]).cos(), (x[..., None] * m.widths[3:]).sin()], -1)
+    ),
+    "joined with the input": lambda m, x: F.linear(
+        torch.cat([F.silu(x), m.bumps(x).flatten(1)], 1), torch.cat([m.weight[..., 0], m.weight.flatten(1)], 1)
+    ),
+    "groups": lambda m, x: torch.einsum(
+        "bkig,okig->bko", m.bumps(x).unflatten(1, (2, 2)), m.weight.unflatten(1, (2, 2))
+    ),
+}
+STORED = {
+    "a gate between": lambda m, x: m.summed(m.bumps(x) * x.sigmoid()[..., None]),
+    "a function of each edge": lambda m, x: torch.einsum("big,oig->boi", m.bumps(x), m.weight).tanh().sum(-1),
+    "a norm between": lambda m, x: m.summed(F.layer_norm(m.bumps(x), (6,))),
+    "a constant added": lambda m, x: m.summed(m.bumps(x) + 1),
+    "a low rank": lambda m, x: (m.bumps(x) * m.weight[0]).sum(-1) @ m.weight[..., 1].T,
+}
+
+
+@pytest.mark.parametrize("name", [*FUSED, *STORED])
+def test_it_goes_by_what_is_computed(name, kernel_calls):
+    original, model, report = pair(lambda: Written({**FUSED, **STORED}[name]))
+    assert report.swapped == [""] and ("fused" if name in FUSED else "stored") in report.entries[0].note
+    for rows in (40, 23):
+        kernel_calls.clear()
+        assert_as_accurate(model, original, torch.randn(rows, 4))
+        assert bool(kernel_calls["forward"]) == (name in FUSED) != bool(kernel_calls["expand"])
+        for layer in (model, original):  # nothing was copied out of the layer
+            layer.centres.data.mul_(1.3), layer.widths.data.add_(0.2), layer.orders.data.add_(1)
+    torch.testing.assert_close(model(x := torch.randn(1, 4).abs()), original(x))
+
+
+@pytest.mark.parametrize(
+    ("rank", "settings"),
+    [
+        (1, {"stride": 2}),
+        (2, {"groups": 2, "dilation": (2, 1), "bias": False}),
+        (2, {"kernel_size": (2, 3), "padding": "same"}),
+        (2, {"padding_mode": "reflect"}),
+        (3, {"padding": 0}),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_convolutions(rank, settings, kernel_calls, monkeypatch):
+    monkeypatch.setattr(convolution, "_CHUNK_ON_CPU", 1)
+    original, model, report = pair(lambda: ConvolutionStandIn(4, 6, rank=rank, **settings))
+    assert ("stored" if "padding_mode" in settings else "convolved") in report.entries[0].note
+    assert_as_accurate(model, original, torch.randn(3, 4, *[7, 6, 5][:rank]))
+    assert kernel_calls["expand"] and kernel_calls["contract"]
+
+
+def test_a_basis_and_its_weight_in_a_sequential(kernel_calls):
+    original, model, report = pair(
+        lambda: nn.Sequential(FastKANStandIn(3, 2).rbf, nn.Flatten(), nn.Linear(24, 2)), torch.rand(5, 3)
+    )
+    assert report.swapped == [""] and not report.skipped
+    assert_as_accurate(model, original, torch.randn(9, 3))
+    assert kernel_calls["forward"]
+
+
+def test_examples_show_calls_that_cannot_be_guessed(backend):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.norm = Written(None), nn.BatchNorm1d(3)
+            self.layer.__class__ = type(
+                "Gained", (Written,), {"forward": lambda m, x, *, gain: gain * m.summed(m.bumps(x))}
+            )
+
+        def forward(self, x):
+            self.seen = x
+            return self.norm(self.layer.forward(x, gain=2.0))
+
+    original, model, report = pair(Block, torch.rand(5, 4))
+    assert report.swapped == ["layer"] and not hasattr(model, "seen") and model.training
+    torch.testing.assert_close(model.state_dict(), original.state_dict())
+    torch.testing.assert_close(model(x := torch.rand(9, 4)), original(x))
 
 
 @pytest.mark.parametrize("layer", [PaperStandIn, FastKANStandIn, EfficientKANStandIn])
@@ -82,142 +244,119 @@ def test_the_model_stays_itself(layer, kernel_calls):
         torch.testing.assert_close(y := twin(x), original(x))
         y.sum().backward()
         assert len(kernel_calls["gradients"]) == 2
-    torch.compiler.reset()
-    torch.testing.assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(x), original(x))
-    torch.testing.assert_close(torch.func.jacfwd(model)(x), torch.func.jacfwd(original)(x))
-    with torch.autocast("cpu"):
-        assert model(x).dtype == original(x).dtype
-    collected = weakref.ref(twin[0])
-    del twin, y
-    kernel_calls.clear()
+    with pytest.warns(UserWarning, match="torch.func"):
+        torch.testing.assert_close(torch.func.jacfwd(model)(x), torch.func.jacfwd(original)(x))
+    assert model(x[:0]).shape == (0, 3)
+
+
+def test_a_layer_that_refers_to_itself_is_freed(backend):
+    layer = Written(None)
+    layer.function = lambda m, x, own=layer: own.summed(own.bumps(x))
+    assert accelerate(layer).swapped and layer(torch.rand(5, 4)).shape == (5, 3)
+    collected = weakref.ref(layer)
+    del layer
     gc.collect()
     assert collected() is None
 
 
-class Adapter(nn.Module):
-    """A low-rank update that starts at zero."""
-
-    def __init__(self, linear):
-        super().__init__()
-        self.linear, self.update = linear, nn.Parameter(torch.zeros_like(linear.weight))
-
-    weight = property(lambda self: self.linear.weight)
-    bias = property(lambda self: self.linear.bias)
-
-    def forward(self, x):
-        return self.linear(x) + F.linear(x, self.update)
-
-
-def adapt(layer):
-    layer.spline_linear = Adapter(layer.spline_linear)
-    nn.init.constant_(layer.spline_linear.update, 0.1)
-
-
-CHANGES = {
-    "set_eps": (PaperStandIn, lambda layer: layer.set_eps(0.3), True),
-    "a flag": (PaperStandIn, lambda layer: setattr(layer, "normalise", False), True),
-    "width": (FastKANStandIn, lambda layer: setattr(layer.rbf, "denominator", 1.0), True),
-    "grid through .data": (FastKANStandIn, lambda layer: layer.rbf.grid.data.mul_(2), True),
-    "loaded grid": (EfficientKANStandIn, lambda m: m.load_state_dict({**m.state_dict(), "grid": m.grid + 0.3}), True),
-    "update_grid": (EfficientKANStandIn, lambda layer: layer.update_grid(torch.ones(2, 4)), False),
-    "trained grid": (FastKANStandIn, lambda layer: layer.rbf.grid.requires_grad_(), False),
-    "hook": (FastKANStandIn, lambda layer: layer.rbf.register_forward_hook(lambda m, x, y: 2 * y), False),
-    "adapter": (FastKANStandIn, adapt, False),
-    "__init__ again": (EfficientKANStandIn, lambda layer: (torch.manual_seed(1), layer.__init__(4, 2, 9)), True),
-}
-
-
-@pytest.mark.parametrize(("layer", "change", "stays_fast"), CHANGES.values(), ids=CHANGES)
-def test_a_later_change_is_followed(layer, change, stays_fast, kernel_calls):
-    original, model, _ = pair(lambda: layer(4, 3))
-    x = torch.randn(9, 4, requires_grad=True)
-    change(original), change(model)
-    kernel_calls.clear()
-    y = checkpoint(model, x, use_reentrant=False)  # the new check runs inside, unseen
-    assert bool(kernel_calls["forward"]) == stays_fast
-    torch.testing.assert_close(*[(out, torch.autograd.grad(out.sum(), x)) for out in (y, original(x))])
-
-
-def edited(forward):
-    return lambda: type("Edited", (FastKANStandIn,), {"forward": forward})(4, 3)
-
-
-def changed(layer, change):
-    def build():
-        change(built := layer(4, 3))
-        return built
-
-    return build
-
-
-def counting(self, x):
-    self.calls = getattr(self, "calls", 0) + 1
-    return own(self, x)
-
-
-def tanh_bumps(layer):
-    layer.rbf.__class__ = type("Tanh", (nn.Module,), {"forward": lambda m, x: 1 - (x[..., None] - m.grid).tanh() ** 2})
-
-
-own = FastKANStandIn.forward
-SKIPPED = {
-    "scaled a little": (edited(lambda self, x: own(self, x) * 1.0001), "another function"),
-    "clamped far out": (edited(lambda self, x: own(self, x.clamp(-100, 100))), "another function"),
-    "only without grad": (edited(lambda self, x: own(self, x) + (not torch.is_grad_enabled())), "another function"),
-    "large weights": (edited(lambda s, x: own(s, x) * (s.spline_linear.weight.abs().max() < 50)), "another function"),
-    "zeros": (edited(lambda self, x: own(self, x.masked_fill(x == 0, 0.5))), "another function"),
-    "NaN": (edited(lambda self, x: own(self, x.nan_to_num())), "NaN"),
-    "no autocast": (edited(torch.autocast("cpu", enabled=False)(own)), "autocast"),
-    "float32 only": (edited(lambda self, x: own(self, x) * (1 + (x.dtype == torch.float32))), "in torch.float32"),
-    "dropout": (edited(lambda self, x: F.dropout(own(self, x), 0.001, self.training)), "random"),
-    "eval only": (edited(lambda self, x: own(self, x) + (not self.training)), "another function"),
-    "detached": (edited(lambda self, x: own(self, x.detach()) + 0 * x[..., :1]), "gradients"),
-    "state": (edited(counting), "state"),
-    "raises": (edited(lambda self, x: 1 / 0), "ZeroDivisionError"),
-    "FasterKAN's basis": (changed(FastKANStandIn, tanh_bumps), "another function"),
-    "zero adapter": (changed(FastKANStandIn, lambda m: setattr(m, "base_linear", Adapter(m.base_linear))), "another"),
-    "hook": (changed(FastKANStandIn, lambda m: m.register_forward_hook(lambda *args: None)), "hook"),
-    "pruned child": (changed(FastKANStandIn, lambda m: prune.identity(m.spline_linear, "weight")), "hook"),
-    "weight norm": (changed(FastKANStandIn, lambda m: parametrizations.weight_norm(m.spline_linear)), "parametrized"),
-    "uneven": (changed(EfficientKANStandIn, lambda m: m.update_grid(torch.ones(2, 4))), "uneven"),
-    "quadratic": (lambda: EfficientKANStandIn(4, 3, degree=2), "degree 2"),
-    "meta": (lambda: PaperStandIn(4, 3).to("meta"), "meta"),
-}
-
-
-@pytest.mark.parametrize(("build", "reason"), SKIPPED.values(), ids=SKIPPED)
-def test_anything_else_is_skipped_with_the_reason(build, reason, backend):
-    model = nn.Sequential(build(), EfficientKANStandIn(3, 2))
-    kind, random_state = type(model[0]), torch.get_rng_state()
-    report = accelerate(model)
-    assert (report.swapped, report.skipped) == (["1"], ["0"]) and reason in str(report)
-    assert type(model[0]) is kind and torch.equal(torch.get_rng_state(), random_state)
-
-
-def test_other_ways_of_calling_run_the_layers_own_code(backend):
-    original, model, _ = pair(edited(lambda self, x, norm=True: own(self, x.flatten(0, -2), norm)))
-    x = torch.randn(2, 5, 4)
-    for arguments in ((x,), (x[0], False), (x[0, :0],)):
-        assert torch.equal(model(*arguments), original(*arguments))
-
-
-def test_a_subclass_a_shared_layer_and_no_grad(kernel_calls):
+def test_a_subclass_a_shared_layer_and_inference_mode(kernel_calls):
     shared = type("Subclass", (EfficientKANStandIn,), {})(3, 3)
     model, x, v = nn.Sequential(shared, shared), torch.rand(5, 3), torch.rand(5, 3)
     expected = value_and_gradients(model, x, v)
     with torch.inference_mode():
         assert accelerate(model).swapped == ["0"]
+        torch.testing.assert_close(model(x), expected[0])
     torch.testing.assert_close(value_and_gradients(model, x, v), expected)
     assert len(kernel_calls["gradients"]) == 2
 
 
-def test_a_changed_class_attribute_is_followed(backend):
-    kind = type("Gained", (FastKANStandIn,), {"gain": 1.0, "forward": lambda self, x: self.gain * own(self, x)})
-    original, model, report = pair(lambda: kind(4, 3))
-    kind.gain, x = 0.5, torch.rand(5, 4)
-    assert report.swapped and torch.equal(model(x), original(x))
+@pytest.mark.parametrize("layer", [partial(EfficientKANStandIn, intervals=100), PolynomialStandIn, FourierStandIn])
+@pytest.mark.parametrize("form", ["autocast", "bfloat16", "bfloat16 parameters under autocast", "float64"])
+def test_other_precisions(layer, form, kernel_calls):
+    original, model, _ = pair(lambda: layer(6, 5))
+    dtype = {"autocast": torch.float32, "float64": torch.float64}.get(form, torch.bfloat16)
+    for network in (original, model):
+        for tensor in (*network.parameters(), *([] if "parameters" in form else network.buffers())):
+            tensor.data = tensor.data.to(dtype)
+    x = torch.randn(200, 6).to(dtype)
+    exact = copy.deepcopy(original).double()(x.double())
+    with torch.autocast("cpu", enabled="autocast" in form):
+        result, own = model(x), original(x)
+    assert result.dtype == own.dtype and kernel_calls["forward"]
+    assert (result - exact).norm() <= (1.2 if own.itemsize == 2 else 4) * (own - exact).norm() + 1e-14 * exact.norm()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("layer", "space"),
+    [
+        (EfficientKANStandIn, ()),
+        (FastKANStandIn, ()),
+        (partial(PolynomialStandIn, trained=True), ()),
+        (ConvolutionStandIn, (5, 6)),
+    ],
+)
+def test_the_kernels_run_under_the_compiler(layer, space, dynamic, kernel_calls):
+    original, model, _ = pair(lambda: stack(layer, [4, 3, 3]))
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for rows in (8, 9):
+        x, v = torch.randn(rows, 4, *space), torch.randn(rows, 3, *space)
+        kernel_calls.clear()
+        results = [
+            torch.autograd.grad(m(x), [p for p in m.parameters() if p.requires_grad], v) for m in (compiled, original)
+        ]
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+        assert len(kernel_calls["forward"] or kernel_calls["expand"]) >= 2
+
+
+def test_derivatives_sweep_through_the_kernels(kernel_calls, recwarn):
+    original, model, _ = pair(lambda: nn.Sequential(EfficientKANStandIn(2, 4), PolynomialStandIn(4, 1)))
+    x = torch.rand(30, 2)
+    result = derivatives(model, x)
+    assert len(kernel_calls["forward"]) == 2 and not kernel_calls["gradients"] and not recwarn.list
+    torch.testing.assert_close(tuple(result), tuple(derivatives(original, x)))
+
+
+def test_pykans_edges_are_computed_only_when_read(kernel_calls):
+    original, model, _ = pair(lambda: kan.KANLayer(3, 4))
+    x = torch.randn(20, 3)
+    results, expected = model(x), original(x)
+    assert not kernel_calls["expand"]
+    losses = [torch.stack([y.square().sum() for y in ys]).sum() for ys in (expected, model(x))]
+    torch.testing.assert_close(
+        *[torch.autograd.grad(loss, layer.coef) for loss, layer in zip(losses, (original, model), strict=True)]
+    )
+    model.coef.data.zero_(), x.zero_()  # they are those of the call, whatever has changed since
+    torch.testing.assert_close([y.clone() for y in results], list(expected))
+
+    class Through(torch.autograd.Function):
+        forward, backward = staticmethod(lambda ctx, y: y + 0), staticmethod(lambda ctx, v: v)
+
+    with pytest.raises(RuntimeError, match="on demand"):
+        Through.apply(model(x)[2]).sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:std\\(\\)", "ignore:Converting a tensor")
+def test_pykan_goes_on_working_whole(kernel_calls, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.linalg, "lstsq", partial(torch.linalg.lstsq, driver="gelsd"))  # the default can give NaN
+    model = kan.KAN([2, 1], grid=5, seed=1)
+    data = kan.create_dataset(lambda x: torch.sin(2 * x[:, :1]) + x[:, 1:] ** 2, n_var=2, train_num=200, test_num=50)
+    assert accelerate(model).swapped == ["act_fun.0"]
+    assert model.fit(data, steps=6, lamb=1e-4)["test_loss"][-1] < 1e-2
+    kernel_calls.clear()
+    torch.testing.assert_close(model(data["test_input"]), data["test_label"], rtol=0, atol=5e-2)
+    assert kernel_calls["forward"]
+    model.plot()
+    model = model.prune()
+    model.auto_symbolic(lib=["sin", "x^2"], verbose=0)
+    assert {"sin", "**2"} <= {word for word in ("sin", "**2") if word in str(model.symbolic_formula()[0][0])}
 
 
 def test_finding_nothing_warns(backend):
+    attention = type(
+        "Block", (nn.TransformerEncoderLayer,), {"forward": lambda m, x: nn.TransformerEncoderLayer.forward(m, x)}
+    )
     with pytest.warns(UserWarning, match="no layer"):
-        assert not accelerate(nn.Linear(2, 2)).swapped
+        assert not accelerate(nn.Sequential(nn.Linear(2, 8), attention(8, 2, 16))).entries

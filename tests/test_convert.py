@@ -1,7 +1,9 @@
 """`convert`, on our stand-ins and on the real pykan."""
 
+import collections
 import copy
 import pickle
+import random
 from functools import partial
 
 import kan
@@ -194,6 +196,44 @@ def test_a_single_pykan_layer():
     x = torch.rand(500, 4)
     layer = kan.KANLayer(4, 3)
     assert relative_error(convert(layer, x)[0](x)[0], layer(x)[0]) < 1.5e-3
+
+
+@pytest.mark.parametrize("returns_edges", [True, False])
+def test_a_trimmed_copy_of_pykan(returns_edges):
+    class Layer(kan.KANLayer):
+        def forward(self, x):
+            return super().forward(x) if returns_edges else super().forward(x)[0]
+
+    class Trimmed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.act_fun, self.symbolic_fun, self.node_scale = nn.ModuleList([Layer(3, 2)]), nn.ModuleList(), 2.0
+
+        def forward(self, x):
+            result = self.act_fun[0].forward(x)  # which no hook sees
+            return self.node_scale * (result[2].sum(2) + result[1].mean(2) if returns_edges else result)
+
+    model, x = Trimmed(), torch.rand(500, 3)
+    converted, report = convert(model, x)
+    assert report.swapped == ["act_fun.0"] and "not reached" not in str(report)
+    assert relative_error(converted(x), model(x)) < 1.5e-3
+
+
+@pytest.mark.parametrize(
+    ("extra", "words"),
+    [
+        (lambda self, y: y * (random.random() < 2), "random"),
+        (lambda self, y: nn.functional.dropout(y, 1e-9, self.training), "random"),
+        (lambda self, y: self.log["calls"].append(1) or y, "keeps state"),
+        (lambda self, y: setattr(self, "last", y) or y, "keeps state"),
+    ],
+)
+def test_a_layer_that_does_more_than_compute_is_not_converted(extra, words):
+    forward = {"forward": lambda self, x: extra(self, FastKANStandIn.forward(self, x))}
+    model = nn.Sequential(type("Edited", (FastKANStandIn,), forward)(3, 3), FastKANStandIn(3, 2))
+    model[0].log = collections.defaultdict(list)
+    report = convert(model, fresh=True)[1]
+    assert report.skipped == ["0"] and words in str(report)
 
 
 def test_product_nodes_and_symbolic_edges_raise():

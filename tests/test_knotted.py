@@ -12,7 +12,7 @@ from pukan_triton import back_ends
 from pukan_triton.back_ends import reference
 from pukan_triton.back_ends.protocol import PLAIN
 from pukan_triton.bases import BASES
-from pukan_triton.bases.knotted import CHEBYSHEV, WAVES, Bumps, Splines
+from pukan_triton.bases.knotted import WAVES, Bumps, Polynomials, Splines
 from pukan_triton.functional import table_of
 from pukan_triton.grid import Grid, GridTable
 
@@ -54,13 +54,14 @@ def test_evenly_spaced_bumps_are_the_grids(name, guard):
 
 def test_waves_and_polynomials_are_numpys():
     x = np.linspace(-2, 2, 50)
-    waves, polynomials = (knotted_table(basis, 1, 6) for basis in (WAVES, CHEBYSHEV))
+    waves, polynomials = (knotted_table(basis, 1, 6) for basis in (WAVES, Polynomials(5)))
     rates, phases = math.tau * waves.values.double().numpy().reshape(2, 6)
-    middle, rate = polynomials.values[0].tolist()
+    middle, rate, *coefficients = polynomials.values[0].tolist()
+    series = list(map(np.polynomial.Chebyshev, np.reshape(coefficients, (6, 5))))
     for n in range(4):
         expected = rates**n * np.sin(rates * x[:, None] + phases + n * math.pi / 2)
         np.testing.assert_allclose(derivatives(waves, torch.tensor(x))[n], expected, atol=1e-9)
-        expected = [np.polynomial.Chebyshev.basis(g).deriv(n)((x - middle) * rate) * rate**n for g in range(6)]
+        expected = [one.deriv(n)((x - middle) * rate) * rate**n for one in series]
         np.testing.assert_allclose(derivatives(polynomials, torch.tensor(x))[n].T, expected, atol=1e-9)
 
 

@@ -1,6 +1,7 @@
 """Other libraries' bases, which `accelerate` runs. No grid places their features: a tensor does, with one row of
 `knots` for each input. Kernels read it at every call, so a layer may change it at any time."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 
@@ -11,7 +12,7 @@ from .basis import Basis, Place, Window
 
 KNOTTED: dict[str, "Knotted"] = {}  # by name, which is how a basis travels through a compiled graph
 BUMP_REACH = 1e3  # in widths. A bump has vanished here, so distances are clamped to it
-MAX_SPLINE_DEGREE = 5
+MAX_SPLINE_DEGREE, MAX_TERMS = 5, 33
 
 
 class Knotted(ABC):
@@ -102,23 +103,32 @@ class Waves(Knotted):
         return [(-1) ** (n // 2) * rates**n * (angle.cos() if n % 2 else angle.sin()) for n in range(order + 1)]
 
 
-class Chebyshev(Knotted):
-    """The first `count` Chebyshev polynomials of rate * (x - middle). A row of knots holds the middle and the rate."""
+class Polynomials(Knotted):
+    """Sums of the first `terms` Chebyshev polynomials of rate * (x - middle).
 
-    family = "chebyshev"
+    A row of knots holds the middle, the rate, and then each feature's coefficients.
+    """
+
+    family = "polynomial"
+
+    def __init__(self, terms: int) -> None:
+        super().__init__(f"polynomials of degree {terms - 1}")
+        self.terms = terms
 
     def row_length(self, count: int) -> int:
-        return 2
+        return 2 + count * self.terms
 
     def derivatives(self, x: Tensor, knots: Tensor, count: int, order: int) -> list[Tensor]:
-        rate = knots[:, 1:]
+        rate, coefficients = knots[:, 1:2], knots[:, 2:].unflatten(1, (count, self.terms)).unbind(2)
         u = (x - knots[:, :1]) * rate
-        phi = [[torch.full_like(u, n == 0)] for n in range(order + 1)]
-        for g in range(count - 1):
-            for n, terms in enumerate(phi):
-                raised = u * terms[g] + n * rate * phi[n - 1][g] if n else u * terms[g]
-                terms.append(2 * raised - terms[g - 1] if g else raised)
-        return [torch.cat(terms, -1) for terms in phi]
+        chebyshev = [[torch.full_like(u, n == 0)] for n in range(order + 1)]
+        for k in range(self.terms - 1):
+            for n, own in enumerate(chebyshev):
+                raised = u * own[k] + n * rate * chebyshev[n - 1][k] if n else u * own[k]
+                own.append(2 * raised - own[k - 1] if k else raised)
+        return [functools.reduce(torch.add, map(torch.mul, own, coefficients)) for own in chebyshev]
 
 
-WAVES, CHEBYSHEV = Waves("sinusoids"), Chebyshev("polynomials")
+# Kernels are cached by the object, so there is one for each kind.
+splines, bumps, polynomials = functools.cache(Splines), functools.cache(Bumps), functools.cache(Polynomials)
+WAVES = Waves("sinusoids")

@@ -1,133 +1,109 @@
-"""Run other libraries' layers on our kernels, in place."""
+"""Run other libraries' layers on our kernels, in place: finding them, and reporting on each."""
 
-import functools
+import re
 import warnings
-import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.utils import parametrize
 
-from .. import functional, modes, ops
-from ..fitting.least_squares import relative_error
-from ..grid import GridTable
-from . import probe
-from .readings import Reading, Unsupported, reader_for
+from ..layer import PUKANLayer
+from . import examples
+from .calls import Call, guessed_calls, seen_calls
 from .report import Entry, Report
-from .snapshot import Snapshot
+
+_KAN_LIKE_NAME = re.compile("KA[A-Z]?N|Kan(?![a-z])|Kolmogorov|^KAT")
 
 
-class _Plan(NamedTuple):
-    grid: GridTable
-    inputs: int
-    verified: probe.Verified
-    error: float
+def accelerate(model: nn.Module, example_inputs: examples.Examples | None = None) -> Report:
+    """Run the model's KAN layers on our kernels, whichever library they come from. Only speed and memory change.
 
+    A layer is known by what its code computes: a basis of each input, summed against a weight. That part is replaced,
+    and the rest stays the layer's own. Parameters, optimisers and checkpoints are not touched.
 
-# Kept beside the layers, so that their attributes, copies and pickles hold nothing of ours. A plan of None means
-# that the layer in that state has to run its own code.
-_plans: "weakref.WeakKeyDictionary[nn.Module, tuple[Snapshot, _Plan | None]]" = weakref.WeakKeyDictionary()
+    Args:
+        model: changed in place.
+        example_inputs: a tensor, a tuple of arguments, or a list of such batches. The model is run on them in eval
+            mode, to see how each layer is called. Without them, a layer's input is guessed from its sizes.
 
-
-def accelerate(model: nn.Module) -> Report:
-    """Run the model's PU-GKAN, FastKAN and efficient-kan layers on our kernels. Only speed and memory change.
-
-    Each layer's code is first checked against its expected function, and checked again whenever its settings or grid
-    change. A layer that fails the check runs its own code; the report says why.
+    Returns:
+        A report of each layer that was swapped, and of each KAN-like one that was not, with the reason.
     """
+    from . import accelerated  # it imports torch's compiler, which takes a second
+
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module; got {type(model).__name__}")
-    report, swaps = Report(), []
-    for name, layer in model.named_modules():
-        if (reader := reader_for(layer)) is None:
+    modules = {module: name for name, module in model.named_modules() if _is_candidate(module)}
+    seen = {} if example_inputs is None else seen_calls(model, list(modules), examples.batches(example_inputs))
+    entries: dict[nn.Module, Entry] = {}
+    unexplained: set[nn.Module] = set()  # listed for their names alone, so a module around them may still be served
+
+    for module in sorted(modules, key=lambda module: len(list(module.modules()))):  # the innermost first
+        inner = [child for child in module.modules() if child in entries]
+        if any(child not in unexplained for child in inner):
             continue
-        try:
-            if reader.returns_tuple:
-                raise Unsupported("it also returns each edge's activations; use convert")
-            kind = probe.swappable_class(layer)
-            plan = _new_plan(layer, reader, kind.forward)
-        except Unsupported as reason:
-            report.entries.append(Entry(name, reader.kind, False, str(reason)))
+        plan = _best_plan(module, [seen[module]] if module in seen else guessed_calls(module))
+        if plan.has_basis:
+            entries = {other: entry for other, entry in entries.items() if other not in inner}
+        elif inner or not _looks_like_a_kan(module):
             continue
-        swaps.append((layer, reader, plan, _accelerated_class(kind, reader)))
-        report.entries.append(
-            Entry(name, reader.kind, True, f"{plan.grid.basis.name}, {plan.grid.num_centers} centres", plan.error)
-        )
-    for layer, reader, plan, new_class in swaps:  # only now, so that a failure above leaves the model whole
-        layer.__class__ = new_class
-        _plans[layer] = Snapshot(layer, reader(layer, True).knots), plan
-    if not swaps:
+        else:
+            unexplained.add(module)
+        reason = _obstacle(module) if plan.program else plan.note
+        if not plan.has_run and module not in seen:
+            reason = "no input that was guessed from its sizes suits it; pass example_inputs"
+        entries[module] = Entry(modules[module], type(module).__name__, not reason, reason or plan.note, plan.error)
+
+    report = Report([entries[module] for module in modules if module in entries])
+    for module in modules:  # only now, so that a failure above leaves the model whole
+        if module in entries and entries[module].swapped:
+            module.__class__ = accelerated.accelerated_class(accelerated.original_class(module))
+    if not report.swapped:
         warnings.warn(f"accelerate found no layer to swap.\n{report}", stacklevel=2)
     return report
 
 
-@torch.no_grad()
-def _new_plan(layer: nn.Module, reader: type[Reading], forward: Callable[..., Any]) -> _Plan:
-    verified = probe.verify(layer, reader, forward, on_grid=True)
-    reading = reader(layer, verified.variant)
-    coefficients = reading.coefficients()
-    grid = functional.table_of(reading.grid(), coefficients.shape[1], coefficients)
-    return _Plan(grid, coefficients.shape[1], verified, _measured_error(reading, grid, forward))
+def _is_candidate(module: nn.Module) -> bool:
+    """It has weights, and it or a module inside it has code from neither torch nor this package."""
+    homes = {inner: getattr(type(inner).forward, "__module__", None) or "" for inner in module.modules()}
+    foreign = [inner for inner, home in homes.items() if not home.startswith(("torch.", "pukan_triton."))]
+    is_callable = type(module).forward is not nn.Module.forward and not isinstance(module, PUKANLayer)
+    is_wrapper = module not in foreign and not isinstance(module, nn.Sequential)
+    return bool(foreign) and is_callable and not is_wrapper and next(module.parameters(), None) is not None
 
 
-def _on_kernels(reading: Reading, grid: GridTable, x: Tensor) -> Tensor:
-    return reading.output(x, lambda z, coefficients: ops.apply(z, coefficients, grid, "auto"))
+def _looks_like_a_kan(module: nn.Module) -> bool:
+    """By its name, or by a weight for each edge and feature. It decides only whether a skipped module is listed."""
+    has_edges = any(x.dim() == 3 and min(x.shape) > 1 for x in module.parameters(recurse=False))
+    return has_edges or any(_KAN_LIKE_NAME.search(kind.__name__) for kind in type(module).__mro__)
 
 
-def _measured_error(reading: Reading, grid: GridTable, forward: Callable[..., Any]) -> float:
-    """With the layer's real weights, dtype and device."""
-    with probe.isolated(reading.knots.device), torch.no_grad():
-        x = probe.probe_inputs(reading, torch.Generator().manual_seed(1), far=False).to(reading.coefficients())
-        error = relative_error(_on_kernels(reading, grid, x), forward(reading.layer, x))
-    if error > max(1e-2, 32 * torch.finfo(x.dtype).eps):  # far above the rounding of TF32 and of the half types
-        raise Unsupported(f"in {x.dtype} its code computes another function (off by {error:.1e})")
-    return error
+def _best_plan(module: nn.Module, calls: Iterable[Call]) -> Any:
+    """That of the first call that the module's code accepts. A plan checks the class, so it is swapped meanwhile."""
+    from . import accelerated
+
+    before, original = type(module), accelerated.original_class(module)
+    try:
+        module.__class__ = before if _obstacle(module) else accelerated.accelerated_class(original)
+        for args, kwargs in calls:
+            accelerated.forget(module)
+            if (plan := accelerated.plan_for(module, original, args, kwargs)).has_run:
+                break
+    finally:
+        module.__class__ = before
+    return plan
 
 
-def _plan_for(layer: nn.Module, reader: type[Reading], forward: Callable[..., Any], x: Any) -> _Plan | None:
-    """The plan for this call, or None to run the layer's own code, errors and all."""
-    # A traced graph could not notice a later change of grid, and DataParallel makes new replicas for every call.
-    if not isinstance(x, Tensor) or modes.current(x) != "eager" or hasattr(layer, "_is_replica") or not x.numel():
-        return None
-    knots = getattr(reader(layer, True), "knots", None)
-    if knots is None or x.is_meta or (x.dtype != knots.dtype and modes.autocast_dtype(x) is None):
-        return None
-    snapshot, plan = _plans.get(layer, (None, None))
-    if modes.is_captured(x):  # comparing grids would wait for the GPU
-        return None
-    if snapshot is None or not snapshot.matches(layer, knots):
-        try:
-            plan = _new_plan(layer, reader, forward)
-        except Unsupported:
-            plan = None
-        _plans[layer] = Snapshot(layer, knots), plan
-    return plan if plan and x.dim() in plan.verified.ranks and x.shape[-1] == plan.inputs else None
+def _obstacle(module: nn.Module) -> str | None:
+    """Why a change of class would not do."""
+    if "forward" in vars(module):
+        return "its forward has been replaced on the instance"
+    return "it is parametrized, which takes a class of its own" if parametrize.is_parametrized(module) else None
 
 
-@functools.cache
-def _accelerated_class(original: Any, reader: type[Reading]) -> type:
-    """A subclass under the same name. Unlike a patched `forward`, it follows the layer into shallow copies."""
+def _blank(original: type, reader: type) -> nn.Module:
+    """Earlier pickles name this function, and a class from `readings`: keep both where they are."""
+    from . import accelerated
 
-    @functools.wraps(original.forward)
-    def forward(self: nn.Module, *args: Any, **keywords: Any) -> Any:
-        plan = _plan_for(self, reader, original.forward, args[0]) if len(args) == 1 and not keywords else None
-        if plan is None:
-            return original.forward(self, *args, **keywords)
-        return _on_kernels(reader(self, plan.verified.variant), plan.grid, args[0])
-
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _blank, (original, reader), self.__getstate__()
-
-    members = {
-        "forward": forward,
-        "__reduce_ex__": reduce,
-        "_original_class": original,
-        "__module__": original.__module__,
-    }
-    return type(original)(original.__name__, (original,), members)
-
-
-def _blank(original: type, reader: type[Reading]) -> nn.Module:
-    """Pickles name this function: keep it where it is."""
-    return object.__new__(_accelerated_class(original, reader))
+    return accelerated.blank(original)

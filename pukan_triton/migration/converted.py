@@ -1,16 +1,19 @@
 """The layers that `convert` puts into a model."""
 
 import functools
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
+from .. import modes, ops
 from ..functional import formula
 from ..grid import table
 from ..grid.ranges import as_tensor
 from ..layer import PUKANLayer
 from ..network import PUKAN
+from .deferred import Later, deferred
 
 
 class ConvertedLayer(PUKANLayer):
@@ -36,7 +39,22 @@ class AdaptedLayer(ConvertedLayer):
         norm = self.layernorm if use_layernorm else None
         y = formula(x, norm, self._sum_edges, self.base_activation, self.base_weight, self.bias)
         y = y.reshape(-1, self.out_features) if self.flattens else y
-        return (y, None, None, None) if self.returns_tuple else y  # pykan's other three are (rows, O, I) each
+        return (y, *self._by_edge(x, y.dtype)) if self.returns_tuple else y
+
+    def _by_edge(self, x: Tensor, dtype: torch.dtype) -> list[Tensor]:
+        """pykan's other results, (rows, O, I) each: every edge's input, its activation, and its curve alone."""
+        x = x.reshape(-1, self.in_features)
+        shape, grid = (x.shape[0], self.out_features, self.in_features), self.table_for_call()
+
+        def curves(x: Tensor, weight: Tensor, base_weight: Tensor) -> tuple[Tensor, Tensor]:
+            alone = torch.einsum("big,oig->boi", ops.features(x, weight, grid, self.backend), weight).to(dtype)
+            return alone + (cast(Callable, self.base_activation)(x).unsqueeze(1) * base_weight).to(dtype), alone
+
+        tensors: Any = x, self.weight, self.base_weight
+        if modes.current(*tensors) != "eager":
+            return [x.unsqueeze(1).expand(shape), *curves(*tensors)]
+        later = Later(curves, tensors)
+        return [x.unsqueeze(1).expand(shape), *[deferred(later, index, shape, dtype, x.device) for index in range(2)]]
 
     def basis_input(self, x: Tensor) -> Tensor:
         return x if self.layernorm is None else self.layernorm(x.to(self.weight))

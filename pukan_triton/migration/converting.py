@@ -14,9 +14,10 @@ from ..fitting.least_squares import MAX_FITTED_CENTERS, features_of, on_host, re
 from ..grid.settings import MAX_CENTERS, checked_count
 from ..modes import evaluating
 from . import examples, probe, pykan_model
+from .calls import watching
 from .converted import AdaptedLayer, ConvertedLayer, refuse_old_checkpoints
-from .readings import EfficientKANLayer, PaperLayer, Reading, Unsupported, reader_for
-from .report import Entry, Report
+from .readings import EfficientKANLayer, PaperLayer, Reading, reader_for
+from .report import Entry, Report, Unsupported
 from .search import Job, search
 
 
@@ -116,8 +117,7 @@ def _jobs(model: nn.Module, fresh: bool, num_centers: int | None, report: Report
         if (reader := reader_for(module)) is None:
             continue
         try:
-            forward = probe.swappable_class(module).forward
-            reading = reader(module, probe.verify(module, reader, forward, on_grid=False).variant)
+            reading = probe.verified_reading(module, reader)
         except Unsupported as reason:
             if module in in_pykan_model:
                 raise ValueError(f"cannot convert the pykan layer {name}: {reason}") from None
@@ -208,15 +208,15 @@ def _recording(jobs: list[Job]) -> Iterator[dict[str, Tensor]]:
     """Afterwards holds, by name, the rows that each original layer's basis received."""
     rows: dict[str, list[Tensor]] = {}
     joined: dict[str, Tensor] = {}
-    with contextlib.ExitStack() as hooks:
-        for job in jobs:
+    by_layer = {job.reading.layer: job for job in jobs}
 
-            def record(layer: nn.Module, args: Any, keywords: Any, job: Job = job) -> None:
-                x, *options = list(args) + list(keywords.values())
-                z = job.new.basis_input(x) if all(options) else x  # FastKAN's use_layernorm
-                rows.setdefault(job.name, []).append(z.detach().reshape(-1, job.new.in_features).clone())
+    def record(layer: nn.Module, args: Any, keywords: Any) -> None:
+        job = by_layer[layer]
+        x, *options = list(args) + list(keywords.values())
+        z = job.new.basis_input(x) if all(options) else x  # FastKAN's use_layernorm
+        rows.setdefault(job.name, []).append(z.detach().reshape(-1, job.new.in_features).clone())
 
-            hooks.enter_context(job.reading.layer.register_forward_pre_hook(record, with_kwargs=True))
+    with watching(list(by_layer), record):
         yield joined
     joined.update({name: torch.cat(calls) for name, calls in rows.items() if sum(map(len, calls))})
 

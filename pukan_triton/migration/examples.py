@@ -16,13 +16,19 @@ Examples = Tensor | Batch | Sequence[Tensor | Batch]
 _BATCH_ROWS = 128  # pykan holds several (rows, O, I) tensors
 
 
+def batches(examples: Examples) -> list[Batch]:
+    return [
+        batch if isinstance(batch, tuple) else (batch,)
+        for batch in (examples if isinstance(examples, list) else [examples])
+    ]
+
+
 def split(examples: Examples) -> tuple[list[Batch], list[Batch]]:
     """Batches to fit on, and a fifth held out."""
     if isinstance(examples, list):
-        batches = [batch if isinstance(batch, tuple) else (batch,) for batch in examples]
-        if len(batches) < 2:
+        if len(given := batches(examples)) < 2:
             raise ValueError("a list of example_inputs needs at least two batches, so that one can be held out")
-        return [batch for index, batch in enumerate(batches) if index % 5], batches[::5]
+        return [batch for index, batch in enumerate(given) if index % 5], given[::5]
     arguments = examples if isinstance(examples, tuple) else (examples,)
     lengths = {len(argument) if argument.dim() else 0 for argument in arguments if isinstance(argument, Tensor)}
     if len(lengths) != 1 or (rows := lengths.pop()) < 2:

@@ -1,42 +1,27 @@
-"""Check that a layer's own code computes what a reading says. Most such layers are pasted, and many edited."""
+"""For `convert`: check that a layer's own code computes what a reading says. Most are pasted, and many edited."""
 
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .. import back_ends, functional, modes, ops
+from .. import modes
 from ..fitting.least_squares import relative_error
-from .readings import Reading, Unsupported, evenly_spaced
-from .snapshot import Snapshot
+from .readings import Reading, evenly_spaced
+from .report import Unsupported
 
 _TOLERANCE = 1e-6  # in float64, so only a float32 constant in the layer's code comes near it
 _ROWS = 32
 
 
-class Verified(NamedTuple):
-    variant: bool
-    ranks: frozenset[int]  # the numbers of input dimensions at which it was seen to agree
-
-
-def swappable_class(layer: nn.Module) -> Any:
-    """The class that holds the layer's own code, also after `accelerate`. Raises `Unsupported` if it has a hook."""
-    if modes.has_hooks(layer):
-        raise Unsupported("it has a hook")
-    return getattr(type(layer), "_original_class", type(layer))
-
-
-def verify(layer: nn.Module, reader: type[Reading], forward: Callable[..., Any], on_grid: bool) -> Verified:
-    """Compare `forward` with the reading, on a float64 copy with random parameters. Raises `Unsupported`.
-
-    With `on_grid` the reading is taken through one of our grids, as the kernels will take it.
-    """
+def verified_reading(layer: nn.Module, reader: type[Reading]) -> Reading:
+    """The variant that agrees with the layer's code, on a float64 copy with random parameters. Raises `Unsupported`."""
     for name, module in layer.named_modules():
-        if (name and modes.has_hooks(module)) or "forward" in vars(module):
+        if modes.has_hooks(module) or "forward" in vars(module):
             raise Unsupported(f"{name or 'it'} has a hook or a patched forward")
         if parametrize.is_parametrized(module):
             raise Unsupported(f"{name or 'it'} is parametrized")
@@ -46,7 +31,8 @@ def verify(layer: nn.Module, reader: type[Reading], forward: Callable[..., Any],
     for variant in reader.variants:
         try:
             with isolated(next(layer.parameters()).device):
-                return Verified(variant, _agreeing_ranks(reader(layer, variant), forward, on_grid))
+                _compare(reading := reader(layer, variant))
+            return reading
         except Unsupported as reason:
             reasons.append(reason)
         except Exception as error:  # foreign code, which may raise anything
@@ -75,11 +61,10 @@ def probe_inputs(reading: Reading, generator: torch.Generator, far: bool) -> Ten
     return ((lo + hi) / 2 + (hi - lo) * (unit - 0.5) * stretch.unsqueeze(1)).to(reading.knots)
 
 
-def _agreeing_ranks(original: Reading, forward: Callable[..., Any], on_grid: bool) -> frozenset[int]:
-    if on_grid:
-        if original.knots.requires_grad:
-            raise Unsupported("its grid is trained")
-        original.grid()  # at the knots' own precision
+def _compare(original: Reading) -> None:
+    from .accelerated import original_class  # these import torch's compiler, which takes a second
+    from .rewriting.planning import plan
+
     generator = torch.Generator().manual_seed(0)
     twin = copy.deepcopy(original.layer)
     twin = (twin if original.knots.is_cuda else twin.cpu()).double()  # other devices may have no float64
@@ -87,26 +72,28 @@ def _agreeing_ranks(original: Reading, forward: Callable[..., Any], on_grid: boo
     with contextlib.suppress(Unsupported):  # take the knots' rounding out of the comparison
         original.grid()
         reading.knots.data = evenly_spaced(reading.knots.detach())
-    grid, features = reading.grid() if on_grid else None, reading.features()
+    features, forward = reading.features(), original_class(twin).forward
 
     def contract(z: Tensor, coefficients: Tensor) -> Tensor:
-        if grid is not None:
-            return ops.apply(z, coefficients, functional.table_of(grid, z.shape[-1], coefficients), back_ends.FALLBACK)
         return features(z.cpu()).flatten(-2).to(z) @ coefficients.flatten(1).T
 
     def own(x: Tensor) -> Tensor:
-        before, random_state = Snapshot(twin), torch.get_rng_state()
         y = forward(twin, x)
-        if not before.matches(twin) or not torch.equal(random_state, torch.get_rng_state()):
-            raise Unsupported("its forward keeps state or draws random numbers")
+        if reading.returns_tuple != (isinstance(y, tuple) and len(y) == 4):
+            raise Unsupported("its code returns another shape")
         return y[0] if reading.returns_tuple else y
 
     def ours(x: Tensor) -> Tensor:
         return reading.output(x, contract)
 
     x = probe_inputs(reading, generator, far=True)
+    for training in (True, False):
+        if (recorded := plan(twin.train(training), forward, (x,), {})).is_lasting:
+            raise Unsupported(recorded.note)
+        if recorded.has_effects:
+            raise Unsupported("its code keeps state or draws random numbers")
     odd = x.clone()
-    odd[0], odd[1, 0], odd[2, 0] = 0, 0, torch.nan if on_grid else 1
+    odd[0], odd[1, 0], odd[2, 0] = 0, 0, 1
     parameters = [p.requires_grad_() for p in twin.parameters() if p is not reading.knots and p.is_floating_point()]
     # Today's weights, then random ones of several sizes: they show up a threshold or clamp that training would reach
     # later, and an adapter that starts at zero.
@@ -118,17 +105,6 @@ def _agreeing_ranks(original: Reading, forward: Callable[..., Any], on_grid: boo
     for training in (True, False):
         twin.train(training)
         _compare_gradients(own, ours, x, parameters, generator)
-    ranks = {2}
-    for shaped in (x[0], x[:6].unflatten(0, (2, 3)), x[:12].unflatten(0, (2, 2, 3))):
-        with contextlib.suppress(Exception), torch.no_grad():
-            _compare_values(own, ours, shaped)
-            ranks.add(shaped.dim())
-    if on_grid:
-        twin.float()
-        with torch.autocast(x.device.type, torch.float16), torch.no_grad():
-            if own(x[:1].float()).dtype != torch.float16:
-                raise Unsupported("its code does not follow autocast")
-    return frozenset(ranks)
 
 
 def _compare_values(own: Callable, ours: Callable, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,9 +9,13 @@ from ..network import PUKAN
 from .converted import PrunedNetwork
 from .search import Job
 
+_STATE = {"symbolic_fun", "symbolic_enabled", "width", "input_id", "cache_data"}
+_STATE |= {"node_scale", "node_bias", "subnode_scale", "subnode_bias"}
+
 
 def is_pykan_model(module: nn.Module) -> bool:
-    return {"act_fun", "symbolic_fun"} <= module._modules.keys() and hasattr(module, "node_scale")
+    """A trimmed copy is not. It keeps its own code, and only its layers are converted."""
+    return "act_fun" in module._modules and all(hasattr(module, name) for name in _STATE)
 
 
 def check_is_sum_network(model: Any) -> None:

@@ -1,4 +1,4 @@
-"""Other libraries' layers, read by their attributes. A reading is a guess at the function; `probe` checks it."""
+"""For `convert`: other libraries' layers, read by their attributes. A reading is a guess, which `probe` checks."""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,10 +13,7 @@ from ..bases import BASES
 from ..fitting import least_squares
 from ..functional import formula
 from ..grid import Grid
-
-
-class Unsupported(Exception):
-    """Why a layer cannot be swapped."""
+from .report import Unsupported
 
 
 class Base(NamedTuple):
@@ -32,10 +29,13 @@ class Reading(ABC):
     marks: ClassVar[tuple[str, ...]]  # the attributes by which such a layer is known
     variants: ClassVar[tuple[bool, ...]] = (True,)  # what the attributes leave open, and only a probe can tell
     flattens: ClassVar[bool] = False  # returns (rows, O) whatever the leading dimensions
-    returns_tuple: ClassVar[bool] = False
 
     def __init__(self, layer: Any, variant: bool) -> None:
         self.layer, self.variant = layer, variant
+
+    @property
+    def returns_tuple(self) -> bool:
+        return False
 
     @property
     @abstractmethod
@@ -199,7 +199,13 @@ class EfficientKANLayer(SplineLayer):
 
 
 class PykanLayer(SplineLayer):
-    kind, marks, returns_tuple = "pykan", ("coef", "grid", "mask", "scale_base", "scale_sp"), True
+    """The variant says whether it returns its edges' activations too. Trimmed copies may not."""
+
+    kind, marks, variants = "pykan", ("coef", "grid", "mask", "scale_base", "scale_sp"), (True, False)
+
+    @property
+    def returns_tuple(self) -> bool:
+        return self.variant
 
     def coefficients(self) -> Tensor:
         return (self.layer.coef * (self.layer.mask * self.layer.scale_sp).unsqueeze(-1)).transpose(0, 1)

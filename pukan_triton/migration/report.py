@@ -5,6 +5,14 @@ from dataclasses import dataclass, field
 from ..tools.markdown import table
 
 
+class Unsupported(Exception):
+    """Why a layer cannot be swapped. A `lasting` reason is not worth looking into again when the layer changes."""
+
+    def __init__(self, reason: str, lasting: bool = False) -> None:
+        super().__init__(reason)
+        self.lasting = lasting
+
+
 @dataclass(frozen=True)
 class Entry:
     name: str  # as in `named_modules`; "" for the root

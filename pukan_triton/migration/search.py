@@ -12,7 +12,8 @@ from ..bases import BASES
 from ..fitting import least_squares
 from ..grid import Grid
 from .converted import ConvertedLayer
-from .readings import Reading, SplineLayer, Unsupported
+from .readings import Reading, SplineLayer
+from .report import Unsupported
 
 _LADDER = (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _SCALES = (1.0, 1.25, 1.5, 2.0)  # times the basis's lowest

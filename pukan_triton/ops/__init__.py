@@ -1,6 +1,7 @@
 """The back ends' primitives as differentiable, checked operations on tensors."""
 
 from .autograd import forward, gradients
+from .convolution import convolve
 from .dispatch import StandIn, apply, apply_terms, as_data, backend_for, check_input, checked_call, features
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "backend_for",
     "check_input",
     "checked_call",
+    "convolve",
     "features",
     "forward",
     "gradients",

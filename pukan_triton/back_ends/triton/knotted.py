@@ -100,16 +100,19 @@ def wave(place, g, factor, K: tl.constexpr):
 
 
 @triton.jit
-def chebyshev(place, g, factor, K: tl.constexpr):
-    """The recurrence runs to the last polynomial, and stands still from the g-th."""
-    rate = tl.load(place.knots + 1)
-    u, g = tl.broadcast((place.t - tl.load(place.knots)) * rate, g)
-    now, before = (tl.zeros_like(u) + factor,), (u * factor,)  # T(-1) = T(1)
-    for n in tl.static_range(1, K.ORDER + 1):
-        now, before = now + (tl.zeros_like(u),), before + (tl.zeros_like(u) + factor * (n == 1),)
-    for step in range(K.G - 1):
-        following = (tl.where(step < g, 2 * u * now[0] - before[0], now[0]),)
+def polynomial(place, g, factor, K: tl.constexpr):
+    """Clenshaw's recurrence, which sums the series from its last term."""
+    TERMS: tl.constexpr = (K.KNOTS - 2) // K.G
+    rate, coefficients = tl.load(place.knots + 1), place.knots + 2 + g * TERMS
+    u = (place.t - tl.load(place.knots)) * rate
+    now = ()
+    for _ in tl.static_range(K.ORDER + 1):
+        now = now + (0.0,)
+    later = now
+    for done in tl.static_range(TERMS):
+        twice = 1.0 if done == TERMS - 1 else 2.0
+        earlier = (tl.load(coefficients + (TERMS - 1 - done)) * factor + u * now[0] * twice - later[0],)
         for n in tl.static_range(1, K.ORDER + 1):
-            following = following + (tl.where(step < g, 2 * (u * now[n] + now[n - 1] * n) - before[n], now[n]),)
-        now, before = following, now
+            earlier = earlier + ((u * now[n] + now[n - 1] * n) * twice - later[n],)
+        now, later = earlier, now
     return times_gain(now, rate)

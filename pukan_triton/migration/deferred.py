@@ -1,0 +1,62 @@
+"""Results that are computed only if they are used."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import modes
+
+
+class Later:
+    """Results that are computed when one is first used, from copies of the tensors as they were at the call.
+
+    pykan's layers return every edge's activations, which cost more than their sum and are often never read.
+    """
+
+    def __init__(self, program: Callable, inputs: tuple[Any, ...]) -> None:
+        self._program, self._results = program, None
+        self._inputs = [x.clone() if isinstance(x, Tensor) else x for x in inputs]
+        self._lowered, self.needs_grad = modes.autocast_dtype(inputs[0]), torch.is_grad_enabled()
+
+    def results(self) -> Any:
+        if self._results is None:
+            autocast = torch.autocast(self._inputs[0].device.type, self._lowered, enabled=self._lowered is not None)
+            with torch.inference_mode(False), torch.set_grad_enabled(self.needs_grad), autocast:
+                self._results, self._inputs = self._program(*self._inputs), []
+        return self._results
+
+
+def _refuse_gradient(gradient: Tensor) -> None:
+    raise RuntimeError("this output of the layer is computed on demand; pass a clone of it to the Function")
+
+
+class Deferred(Tensor):
+    """Stands for one of `Later`'s results in every torch function."""
+
+    later: Later
+    place: int  # among its results
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*_value(args), **{key: _value(x) for key, x in (kwargs or {}).items()})
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return cls.__torch_function__(function, types, args, kwargs)
+
+
+def _value(x: Any) -> Any:
+    if type(x) in (list, tuple):
+        return type(x)(map(_value, x))
+    return x.later.results()[x.place] if isinstance(x, Deferred) else x
+
+
+def deferred(later: Later, index: int, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    tensor = Tensor._make_wrapper_subclass(Deferred, shape, dtype=dtype, device=device, requires_grad=later.needs_grad)
+    tensor.later, tensor.place = later, index
+    if later.needs_grad:  # a custom Function takes the stand-in itself, and its gradient would end here unnoticed
+        with torch._C.DisableTorchFunctionSubclass():
+            tensor._backward_hooks = {0: _refuse_gradient}
+    return tensor

@@ -1,0 +1,90 @@
+"""Recognising polynomials of any family, by their values at a few points."""
+
+import math
+import operator
+
+import torch
+from torch import Tensor
+
+from ...bases.knotted import MAX_TERMS, polynomials
+from . import graph, runtime
+from .graph import (
+    ARITHMETIC,
+    JOINS,
+    LAYOUT,
+    Node,
+    call,
+)
+from .probing import Candidate, Expansion, more_points, origin
+
+
+def as_polynomials(candidate: Candidate) -> Expansion | None:
+    """Any polynomials are a matrix times Chebyshev's, and their values at a few points give the matrix."""
+    if not candidate.names <= ARITHMETIC | LAYOUT | JOINS | {"getitem"} or not candidate.names & (JOINS | {"pow"}):
+        return None
+    held, degree = [operand for operand in candidate.fixed if operand.sources], _degree(candidate) or 0
+    if degree < 2 or (held and degree >= MAX_TERMS):
+        return None
+    middle, rate = (0.5, 2.0) if _suits_the_unit_interval(candidate) else (0.0, 1.0)
+    orders, frame = torch.arange(min(degree + 1, MAX_TERMS), dtype=torch.float64), candidate.z.shape
+    angles = (orders + 0.5) * math.pi / len(orders)
+    # One matrix must serve every input, whatever training does to the tensors of the recurrence.
+    given = {x: candidate.uniform(x.shape) for operand in held for x in operand.sources if x.dtype.is_floating_point}
+    from_values = candidate.constant(torch.outer(angles, orders).cos().inverse(), exact=True)
+    for axis in reversed(range(len(frame) + 1)):
+        values = _sampled(candidate, middle + angles.cos() / rate, axis)
+        mix = call(runtime.coefficients, from_values, values, candidate.dtype, shape=(len(orders), candidate.count))
+        # The kernels apply a matrix that cannot change. One that can is applied to the weight, so that it is trained.
+        in_kernel = torch.eye(len(orders)) if held else _trimmed(candidate.value(mix))
+        row = torch.cat([torch.tensor([middle, rate]), in_kernel.T.flatten()])
+        knots, basis = candidate.constant(row.view(-1, *[1] * (len(frame) - axis))), polynomials(len(in_kernel))
+        found = Expansion(
+            candidate.node, candidate.z, frame, axis, candidate.count, basis, [knots], mix if held else None
+        )
+        z = middle + (2 * candidate.uniform(frame) - 1) / rate
+        if all(candidate.agrees(found, points, given) for points in (z, 1.2 * z, *more_points(candidate, z))):
+            return found
+    return None
+
+
+def _degree(candidate: Candidate) -> int | None:
+    """An upper bound on the degree in z, or None if the operations do not make a polynomial."""
+    degrees = {candidate.z: 1}
+    for step in candidate.region:
+        of_operands = [degrees.get(operand, 0) for operand in step.operands]
+        if step.name == "pow":
+            exponent = step.args[1]
+            if isinstance(exponent, Node) and exponent.sources:
+                return None
+            powers = candidate.value(exponent) if isinstance(exponent, Node) else torch.tensor(exponent)
+            degrees[step] = of_operands[0] * int(powers.max())
+        elif step.name == "div" and (step.kwargs or degrees.get(step.args[1])):
+            return None
+        else:
+            degrees[step] = sum(of_operands) if step.name == "mul" else max(of_operands) * (1 + (step.name == "square"))
+    return degrees[candidate.node]
+
+
+def _suits_the_unit_interval(candidate: Candidate) -> bool:
+    """Rounding errors follow the polynomials' size on the interval. Bernstein's are large below their own."""
+    z = torch.ones(candidate.shape(candidate.z.shape), dtype=torch.float64)
+    below, *within = (candidate.value(candidate.node, {candidate.z: z * end}).abs().max() for end in (-1, 0, 0.5, 1))
+    return origin(candidate.z, LAYOUT).name == "sigmoid" or bool(below > 8 * max(within))
+
+
+def _sampled(candidate: Candidate, points: Tensor, axis: int) -> Node:
+    """(points, count): the layer's own operations on tensors that hold the points, so gradients pass through it."""
+    shape = candidate.shape(candidate.z.shape)
+    room, pieces = math.prod(shape), []
+    for some in points.split(room):
+        z = candidate.constant(some.repeat(-(-room // len(some)))[:room].view(shape), exact=True)
+        features = graph.rebuilt(candidate.node, {candidate.z: z}, candidate.sizes)
+        by_element = call("transpose", graph.reshaped(features, (math.prod(shape[:axis]), candidate.count, -1)), 1, 2)
+        pieces.append(call(operator.getitem, graph.reshaped(by_element, (room, candidate.count)), slice(len(some))))
+    return call(torch.cat, pieces) if len(pieces) > 1 else pieces[0]
+
+
+def _trimmed(mix: Tensor) -> Tensor:
+    """Without the rounding noise, and without the degrees that turn out to be absent."""
+    mix = mix.where(mix.abs() > 1e-13 * mix.abs().amax(0), 0)
+    return mix[: max([1, *mix.any(1).nonzero().flatten().tolist()]) + 1]

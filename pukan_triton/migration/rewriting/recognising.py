@@ -1,0 +1,85 @@
+"""Finding bases in a graph: nodes that hold several functions of each element of some tensor z.
+
+The operations of a candidate must be of the few kinds that its family is written with. Those hide no thresholds, so a
+formula that agrees on probe values in float64 agrees everywhere. Tensors that place the features are never copied out:
+the kernels get them from the layer at every call.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from . import graph
+from .bumps import as_waves_or_bumps
+from .graph import (
+    ARITHMETIC,
+    COMPARISONS,
+    JOINS,
+    LAYOUT,
+    SELECTIONS,
+    SMOOTH,
+    SUMS,
+    Node,
+    ancestors,
+)
+from .polynomials import as_polynomials
+from .probing import Candidate, Expansion
+from .splines import as_splines
+
+_ELEMENTWISE = ARITHMETIC | SMOOTH | COMPARISONS | SELECTIONS | JOINS | {"relu", "silu", "sum"}
+_LARGE = 100
+
+
+def expansions(nodes: list[Node], sizes: dict[Any, int]) -> tuple[list[Expansion], str | None]:
+    """The bases that we have kernels for. If something else looks like a basis, also why it is not one of them.
+
+    Only features that go on to a sum count. A module that just returns them is left to the one with their weight.
+    """
+    found, inside, reason = [], set(), None
+    sums = [node for node in nodes if node.name in SUMS]
+    normalisers = [node for node in sums if node.name == "sum" and node.argument(2, "keepdim")]
+    summed = set(ancestors(x for node in sums if node not in normalisers for x in node.operands))
+    for candidate in candidates(nodes, sizes):
+        if candidate.node in inside or candidate.node not in summed:
+            continue
+        if expansion := _recognised(candidate):
+            found.append(expansion)
+            inside |= set(candidate.region)
+        elif _looks_like_a_basis(candidate):
+            reason = "its basis is not made of B-splines, polynomials, sinusoids or a known bump"
+            if candidate.is_trained:
+                reason = "its features have trained parameters, such as centres, widths or frequencies"
+    return found, reason
+
+
+def candidates(nodes: list[Node], sizes: dict[Any, int]) -> Iterator[Candidate]:
+    """From the last node to the first."""
+    dominators: dict[Node, list[Node]] = {}  # the nodes on every path from the inputs to it, latest first
+    for node in nodes:
+        paths = [dominators[x] for x in node.operands if x.varies] if node.name in _ELEMENTWISE | LAYOUT else []
+        dominators[node] = [node, *[z for z in paths[0] if all(z in path for path in paths)]] if paths else [node]
+    for node in reversed(nodes):
+        if node.name in _ELEMENTWISE - {"getitem", "sum"} and node.shape and node.dtype.is_floating_point:
+            for z in dominators[node][1:]:
+                count = z.shape is not None and z.dtype.is_floating_point and graph.quotient(node.size, z.size)
+                if isinstance(count, int) and count > 1:
+                    yield Candidate(node, z, count, sizes)
+                    break
+
+
+def _recognised(candidate: Candidate) -> Expansion | None:
+    """A large fixed size makes a probe slow. Most code takes a small one in its place, and the rest raises."""
+    held = {size for operand in candidate.fixed for source in operand.sources for size in source.shape}
+    large = {size for size in candidate.shape(candidate.z.shape) if size >= _LARGE} - held - {candidate.count}
+    for sizes in ({**candidate.sizes, **dict.fromkeys(large, 9)}, candidate.sizes):
+        candidate.sizes = sizes
+        with contextlib.suppress(RuntimeError, IndexError):
+            return as_splines(candidate) or as_waves_or_bumps(candidate) or as_polynomials(candidate)
+    return None
+
+
+def _looks_like_a_basis(candidate: Candidate) -> bool:
+    """Whether z meets a curve after it is spread, or several curves of it are put together."""
+    curves = SMOOTH | COMPARISONS | {"pow", "square", "relu", "silu"}
+    is_spread_first = any(step.name in curves and step.size != candidate.z.size for step in candidate.region)
+    return candidate.count > 2 and (is_spread_first or candidate.node.name in JOINS)

@@ -1,0 +1,256 @@
+"""A call of a layer as a graph. The layer's code runs on fake tensors, whose sizes are symbols."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.source import ConstantSource
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.overrides import TorchFunctionMode
+
+from ..report import Unsupported
+from . import runtime
+from .graph import ARITHMETIC, SMOOTH, SUMS, Node, leaves, mapped, plain, product
+from .observing import Observer
+
+_FACTS = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "len", "dtype", "device", "layout", "type"}
+_FACTS |= {"is_cuda", "is_cpu", "is_sparse", "is_nested", "is_floating_point", "is_complex", "requires_grad"}
+_SPELLINGS = {
+    "reshape": "view view_as reshape_as flatten unflatten squeeze unsqueeze",
+    "permute": "transpose t T mT movedim moveaxis swapaxes swapdims",
+    "expand": "expand_as broadcast_to",
+    "to": "float double half bfloat16 type type_as",
+    "cat": "concat concatenate",
+    "matmul": "mm bmm",
+    "div": "truediv true_divide divide",
+    "mul": "multiply",
+    "sub": "subtract",
+    "neg": "negative",
+    "acos": "arccos",
+    "clamp": "clip",
+}
+_NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
+_FILLS = {"ones_like": 1, "zeros_like": 0, "empty_like": 0, "new_ones": 1, "new_zeros": 0, "new_empty": 0}
+_LONGEST_RUN = 400  # of operations with no sum among them. Recording takes a millisecond or two for each
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Recorder(TorchFunctionMode):
+    """The code is handed the real tensors, and each is exchanged for its fake as an operation takes it."""
+
+    def __init__(self, observer: Observer, fixed_sizes: set[int]) -> None:
+        super().__init__()
+        self.observer, self.state, self._fixed_sizes = observer, observer.state, fixed_sizes
+        self.shapes = ShapeEnv(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self.fake_mode = FakeTensorMode(shape_env=self.shapes, allow_fallback_kernels=False)
+        self.nodes: list[Node] = []
+        self.symbols: dict[str, Any] = {}  # by the expression that reads each from the inputs
+        self.names: dict[str, Any] = {}  # the same as SymPy's symbols
+        self.changed: list[Node] = []  # sources that are changed in place
+        self.reads_requires_grad = False
+        self._fakes: dict[int, Tensor] = {}  # of the real tensors
+        self._current: dict[int, tuple[Tensor, Node | None]] = {}  # each fake's value. None once a view changed it
+
+    def __enter__(self) -> "Recorder":
+        self._modes = torch.is_grad_enabled(), _autocast_state()
+        return super().__enter__()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self.observer.switched(on=False):
+            try:
+                return self._record(function, *mapped(self.fake_of, (args, kwargs or {})))
+            except (DataDependentOutputException, DynamicOutputShapeException):
+                refusal = Unsupported("its code depends on the values in a tensor")
+            except Unsupported as error:
+                refusal = error
+            self.observer.refusal = self.observer.refusal or refusal
+            raise refusal
+
+    def fake_of(self, tensor: Any) -> Any:
+        if not isinstance(tensor, Tensor) or id(tensor) in self._current:
+            return tensor
+        if id(tensor) not in self.state.variables:
+            raise Unsupported("its code uses a tensor that neither it nor the layer's state explains")
+        if id(tensor) not in self._fakes:
+            self._fakes[id(tensor)] = self._new_source(tensor)
+        return self._fakes[id(tensor)]
+
+    def node_of(self, value: Any) -> Any:
+        if isinstance(value, _SYMBOLIC):
+            return value.node.expr
+        if not isinstance(value, Tensor):
+            return value
+        if (node := self._current[id(self.fake_of(value))][1]) is None:
+            raise Unsupported("its code changes a tensor in place through a view")
+        return node
+
+    def settled(self, value: Any) -> Any:
+        """A size, with what the whole call has shown about it."""
+        return plain(self.shapes.replace(value)) if hasattr(value, "free_symbols") else value
+
+    def _new_source(self, tensor: Tensor) -> Tensor:
+        variable, is_input = self.state.variables[id(tensor)], id(tensor) in self.state.inputs
+        shape, source = list(tensor.shape), self.state.source
+        self.state.require(f"{variable}.dtype == {tensor.dtype} and {variable}.device == {source.name(tensor.device)}")
+        if is_input:
+            self.state.require(f"{variable}.dim() == {len(shape)}")
+            for axis, size in enumerate(shape):
+                shape[axis] = self._size_of_input(f"{variable}.shape[{axis}]", size, axis)
+        else:
+            self.state.require(
+                f"{variable}.shape == {tuple(shape)} and {variable}.requires_grad == {tensor.requires_grad}"
+            )
+        fake = torch.empty(shape, dtype=tensor.dtype, device=tensor.device, requires_grad=tensor.requires_grad)
+        self._name(fake, Node("source", variable, is_input=is_input, tensor=tensor))
+        return fake
+
+    def _size_of_input(self, path: str, size: int, axis: int) -> Any:
+        if size < 2 or (axis and size in self._fixed_sizes):  # a width would be fixed soon anyway, and symbols are slow
+            self.state.require(f"{path} == {size}")
+            return size
+        symbol = self.shapes.create_symbol(size, ConstantSource(f"size_{len(self.symbols)}"), DimDynamic.DYNAMIC)
+        self.names[path] = symbol
+        self.symbols[path] = self.shapes.create_symintnode(symbol, hint=size)
+        return self.symbols[path]
+
+    def _name(self, fake: Tensor, node: Node) -> Node:
+        node.shape, node.dtype, node.device = tuple(map(self.node_of, fake.shape)), fake.dtype, fake.device
+        self._current[id(fake)] = fake, node
+        self.nodes.append(node)
+        if len(self.nodes) > _LONGEST_RUN and not any(step.name in SUMS for step in self.nodes[-_LONGEST_RUN:]):
+            raise Unsupported("its code loops over edges or features in hundreds of operations", lasting=True)
+        return node
+
+    def _record(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name, target, operands = _canonical(function, args)
+        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        versions = [tensor._version for tensor in tensors]
+        result = function(*args, **kwargs)
+        written = [tensor for tensor, version in zip(tensors, versions, strict=True) if tensor._version != version]
+        results = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
+        if not results and not written:
+            self.reads_requires_grad |= name == "requires_grad"
+            if tensors and name not in _FACTS:
+                raise Unsupported(f"its code uses a tensor's {name}")
+            return result
+
+        operands, kwargs = mapped(self.node_of, (operands, kwargs))
+        if _autocast_state() != self._modes[1] or torch.is_grad_enabled() > self._modes[0]:
+            raise Unsupported("its code switches autocast, or switches gradients on")
+        if torch.is_grad_enabled() < self._modes[0]:
+            if written:
+                raise Unsupported("its code changes a tensor in place under no_grad")
+            operands, kwargs = mapped(self._detached, (operands, kwargs))
+        node = Node(name, target, tuple(operands), kwargs)
+        if written or name.endswith("_"):
+            self._record_change(node, written, args[0])
+        elif not isinstance(result, Tensor):
+            if len(results) != len(result):
+                raise Unsupported(f"its code calls {name}, whose result is not made of tensors alone")
+            self.nodes.append(node)
+            for index, item in enumerate(results):
+                self._name(item, Node("item", operator.getitem, (node, index)))
+        elif not (tensors and result is tensors[0] and name in ("to", "dropout")):  # these did nothing
+            self._name(result, self._simplified(node, function, result))
+        return result
+
+    def _detached(self, value: Any) -> Any:
+        if not isinstance(value, Node):
+            return value
+        self.nodes.append(Node("detach", "detach", (value,), {}, value.shape, value.dtype, value.device))
+        return self.nodes[-1]
+
+    def _record_change(self, node: Node, written: list[Tensor], first: Tensor) -> None:
+        """An operation in place becomes one that makes a new tensor."""
+        if not written or written[0] is not first:
+            raise Unsupported(f"its code uses {node.name} in place")
+        target, name = node.args[0], node.name.removesuffix("_")
+        for key, (fake, value) in self._current.items():
+            if fake.untyped_storage()._cdata == first.untyped_storage()._cdata:
+                self._current[key] = fake, None
+                self.changed += [value] if value is not None and value.name == "source" else []
+        if target.name == "source":
+            node.name = "change"
+        elif name == "setitem":
+            node = Node("with_item", runtime.with_item, node.args)
+        elif "inplace" in node.kwargs:
+            node.kwargs["inplace"] = False
+        elif name in ARITHMETIC | SMOOTH and all(operand.dtype == target.dtype for operand in node.operands):
+            node = self._simplified(Node(name, name, node.args, node.kwargs), None, first)
+        elif name in ARITHMETIC:
+            mixed = self._name(first, Node(name, name, node.args, node.kwargs))
+            node = Node("to", "to", (mixed,), {"dtype": target.dtype})
+        else:
+            copy = self._name(first, Node("clone", "clone", (target,)))
+            node = Node(node.name, node.function, (copy, *node.args[1:]), node.kwargs)
+        self._name(first, node)
+
+    def _simplified(self, node: Node, function: Any, result: Tensor) -> Node:
+        """One form for each way of moving values, and no dependence on a tensor that only lends its shape or dtype."""
+        shape, kind = tuple(map(self.node_of, result.shape)), {"dtype": result.dtype, "device": result.device}
+        if node.name in _FILLS and "requires_grad" not in node.kwargs:
+            return Node("full", torch.full, (shape, _FILLS[node.name]), kind)
+        if not (node.args and isinstance(first := node.args[0], Node)):
+            return node
+        if node.name == "reshape" and result.dtype != first.dtype:
+            raise Unsupported("its code views a tensor as another dtype")
+        is_whole = node.name == "getitem" and _is_basic(node.args[1]) and product(shape) == first.size
+        if node.name == "reshape" or is_whole:
+            return Node("reshape", "reshape", (first, shape))
+        pairs = zip(reversed(first.shape or ()), reversed(shape), strict=False)
+        if node.name == "expand" or (node.name == "repeat" and all(old in (1, new) for old, new in pairs)):
+            return Node("expand", "expand", (first, shape))
+        if node.name == "to" and not node.kwargs.keys() & {"memory_format", "copy"}:
+            return Node("to", "to", (first,), kind)
+        if node.name == "permute":
+            sizes = range(2, 2 + len(shape))
+            moved = function(torch.empty(*sizes, device="meta"), *node.args[1:], **node.kwargs) if shape else result
+            return Node("permute", "permute", (first, tuple(map(sizes.index, moved.shape))))
+        if node.name in SMOOTH | {"clamp"} and first.name == "expand" and node.operands == [first]:
+            narrow = first.args[0]  # do it before the values are repeated
+            early = Node(
+                node.name,
+                node.function,
+                (narrow, *node.args[1:]),
+                node.kwargs,
+                narrow.shape,
+                result.dtype,
+                result.device,
+            )
+            self.nodes.append(early)
+            return Node("expand", "expand", (early, shape))
+        return node
+
+
+def _canonical(function: Any, args: Any) -> tuple[str, Callable | str, Any]:
+    """An operation's name, what to call to repeat it, and with which arguments."""
+    spelling = function.__name__
+    if spelling == "__get__":  # a property
+        spelling = getattr(function.__self__, "__name__", "property")
+        return _NAMES.get(spelling, spelling), getattr, (*args, spelling)
+    if spelling.startswith("__"):
+        bare = {"rdiv": "rtruediv", "idiv": "itruediv"}.get(spelling[2:-2], spelling[2:-2])
+        if hasattr(operator, spelling := f"__{bare}__"):
+            is_in_place = bare[0] == "i" and hasattr(operator, f"__{bare[1:]}__")
+            name = _NAMES.get(bare[is_in_place:], bare[is_in_place:])
+            return name + "_" * is_in_place, getattr(operator, spelling), args
+        if bare[0] == "r" and hasattr(operator, f"__{bare[1:]}__"):
+            return _NAMES.get(bare[1:], bare[1:]), getattr(operator, f"__{bare[1:]}__"), args[::-1]
+        return bare, spelling, args
+    if spelling == "pow":  # `2 ** x` and `x ** 2` are both called so
+        return "pow", operator.pow if len(args) == 2 else function, args
+    is_method = getattr(Tensor, spelling, None) is function or hasattr(function, "__objclass__")
+    return _NAMES.get(spelling, spelling), spelling if is_method else function, args
+
+
+def _is_basic(index: Any) -> bool:
+    """Whether the index keeps the elements in order."""
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(part is None or part is ... or isinstance(part, slice | int) for part in parts)
+
+
+def _autocast_state() -> list[Any]:
+    return [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
