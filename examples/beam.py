@@ -22,17 +22,19 @@ def exact(x: Tensor) -> Tensor:
 
 
 def loss(model: Model, x: Tensor) -> Tensor:
-    """The first and last points are the ends. Each term is divided by its size in the solution."""
+    """The first and last points are the ends."""
 
     def deflection_and_moment(x: Tensor) -> Tensor:
         u = derivatives(model, x)
-        return torch.cat([u.value, u.laplacian / pi**2], dim=1)
+        return torch.cat([u.value, u.laplacian], dim=1)
 
     both = derivatives(deflection_and_moment, x)
-    return (both.laplacian[:, 1:] / pi**2 - exact(x)).square().mean() + both.value[[0, -1]].square().mean()
+    u, moment = both.value[[0, -1]].T
+    ends = (pi**4 * u).square() + (pi**2 * moment).square()  # on the scale of the fourth derivative
+    return (both.laplacian[:, 1:] - pi**4 * exact(x)).square().mean() + ends.mean()
 
 
-def main(steps: int = 3000, picture: Path = Path("results/beam.png"), scale: float = 4, **start: Any) -> float:
+def main(steps: int = 900, picture: Path = Path("results/beam.png"), scale: float = 4, **start: Any) -> float:
     x = torch.linspace(0, 1, 200).unsqueeze(1)
     return solve(lambda model: loss(model, x), exact, DOMAIN, "u", steps, picture, scale=scale, **start)
 

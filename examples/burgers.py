@@ -11,10 +11,10 @@ from torch import Tensor, pi
 
 from pukan_triton import derivatives
 
-from .solver import Model, solve
+from .solver import WEIGHT, Model, solve
 
 DOMAIN = ((-1.0, 1.0), (0.0, 1.0))
-VISCOSITY = 0.01 / pi
+VISCOSITY = 0.05 / pi
 
 
 def exact(points: Tensor) -> Tensor:
@@ -46,10 +46,10 @@ def collocation() -> Tensor:
 def loss(model: Model, points: Tensor) -> Tensor:
     u = derivatives(model, points, laplacian=[0])
     u_x, u_t = u.gradient.unbind(-1)
-    return (u_t + u.value * u_x - VISCOSITY * u.laplacian).square().mean()
+    return WEIGHT * (u_t + u.value * u_x - VISCOSITY * u.laplacian).square().mean()
 
 
-def main(steps: int = 6000, picture: Path = Path("results/burgers.png"), **start: Any) -> float:
+def main(steps: int = 1500, picture: Path = Path("results/burgers.png"), **start: Any) -> float:
     points = collocation()
     return solve(lambda model: loss(model, points), exact, DOMAIN, "t", steps, picture, wrap=constrained, **start)
 

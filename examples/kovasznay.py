@@ -13,7 +13,7 @@ from torch import Tensor, pi
 
 from pukan_triton import derivatives
 
-from .solver import Model, solve
+from .solver import WEIGHT, Model, solve
 
 LEFT, RIGHT, BOTTOM, TOP = -0.5, 1.0, -0.5, 1.5
 DOMAIN = ((LEFT, RIGHT), (BOTTOM, TOP))
@@ -55,10 +55,10 @@ def loss(model: Model, points: Tensor) -> Tensor:
     fields = derivatives(model, points, laplacian=True)
     velocity, jacobian, pressure_gradient = fields.value[:, :2], fields.gradient[:, :2], fields.gradient[:, 2]
     momentum = (jacobian * velocity.unsqueeze(1)).sum(2) + pressure_gradient - VISCOSITY * fields.laplacian[:, :2]
-    return momentum.square().mean() + (jacobian[:, 0, 0] + jacobian[:, 1, 1]).square().mean()
+    return WEIGHT * (momentum.square().mean() + (jacobian[:, 0, 0] + jacobian[:, 1, 1]).square().mean())
 
 
-def main(steps: int = 6000, picture: Path = Path("results/kovasznay.png"), **start: Any) -> float:
+def main(steps: int = 1500, picture: Path = Path("results/kovasznay.png"), **start: Any) -> float:
     lo, hi = torch.tensor(DOMAIN).T
     points = lo + (hi - lo) * torch.quasirandom.SobolEngine(2).draw(1000)
     return solve(lambda model: loss(model, points), exact, DOMAIN, "y", steps, picture, wrap=constrained, **start)

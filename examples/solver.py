@@ -12,6 +12,7 @@ from torch import Tensor
 from pukan_triton import PUKAN
 
 Model = Callable[[Tensor], Tensor]
+WEIGHT = 1e4  # for a small loss, since L-BFGS stops once it changes by less than 1e-9
 
 
 def solve(

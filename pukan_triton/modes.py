@@ -49,9 +49,11 @@ def current(*tensors: Tensor | None) -> Mode:
 
 def _are_ordinary(tensors: Sequence[Tensor | None]) -> bool:
     """A zero tensor, such as the gradient of `sgn`, has no memory."""
-    is_batched = torch._C._functorch.is_legacy_batchedtensor
     for tensor in tensors:
-        if tensor is not None and (type(tensor) not in _ORDINARY or is_batched(tensor) or tensor._is_zerotensor()):
+        if type(tensor) is Tensor:
+            if tensor._is_zerotensor() or torch._C._functorch.is_legacy_batchedtensor(tensor):
+                return False
+        elif tensor is not None and type(tensor) is not nn.Parameter:
             return False
     return True
 
@@ -219,7 +221,7 @@ def constant_when_compiled(function: Function) -> Function:
 def fixed(number: Number) -> Number:
     """Under torch.compile, turn a symbolic number into a constant that the compiled code is guarded on."""
     if not torch.compiler.is_compiling():
-        return number
+        return number.item() if isinstance(number, Tensor) else number  # as a size is under `torch.jit.trace`
     from torch.fx.experimental.symbolic_shapes import guard_scalar  # slow to import
 
     return cast(Number, guard_scalar(number))
@@ -238,7 +240,8 @@ def may_be_in_custom_function() -> bool:
 
 def without_memory(kind: type[Subclass], like: Tensor) -> Subclass:
     """An instance of a tensor subclass that has a shape, a dtype and a device, and no values."""
-    return Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=like.device)
+    shape = [int(size) for size in like.shape] if torch._C._get_tracing_state() else like.shape
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
 
 
 class _Uncompiled:

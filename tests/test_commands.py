@@ -4,8 +4,9 @@ import json
 import re
 
 import pytest
+import torch
 
-from examples import franke, helmholtz, kernel_ridge, wave_equation
+from examples import beam, burgers, franke, helmholtz, kernel_ridge, kovasznay, wave_equation
 
 from .processes import ROOT, run_python
 
@@ -25,6 +26,21 @@ def test_the_papers_network_fits_frankes_function():
 @pytest.mark.parametrize("example", [helmholtz, wave_equation])
 def test_a_short_pde_run_nears_the_exact_solution(example, tmp_path):
     assert example.main(900, tmp_path / "u.png") < 0.05 and (tmp_path / "u.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("example", "steps", "error"), [(kovasznay, 90, 0.01), (beam, 300, 0.01), (burgers, 300, 0.02)]
+)
+@pytest.mark.filterwarnings("error:derivatives has no rule")
+def test_a_short_run_with_a_wrapped_model_nears_the_exact_solution(example, steps, error, tmp_path):
+    assert example.main(steps, tmp_path / "u.png") < error
+
+
+@pytest.mark.parametrize("example", [kovasznay, beam, burgers])
+def test_an_examples_exact_solution_solves_its_equation(example):
+    lo, hi = torch.tensor(example.DOMAIN, dtype=torch.float64).T
+    points = lo + (hi - lo) * torch.cat([0 * lo[None], torch.rand(20, len(lo)), 0 * lo[None] + 1])
+    assert example.loss(example.exact, points[1:] if example is burgers else points) < 1e-8
 
 
 def test_kernel_ridge_regression_equals_a_fit_of_the_weights():

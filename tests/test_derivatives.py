@@ -67,6 +67,29 @@ def test_training_on_second_derivatives_stays_on_the_kernels(method, network, de
     trained_on(method, network, x)
 
 
+def fourth_order_step(model, x, sweeps=False):
+    if sweeps:
+        u = derivatives(lambda x: derivatives(model, x).laplacian, x).laplacian
+    else:
+        u = model(x := x.detach().requires_grad_())
+        for _ in range(4):
+            (u,) = torch.autograd.grad(u.sum(), x, create_graph=True)
+    return [u, *torch.autograd.grad(u.square().mean(), list(model.parameters()))]
+
+
+@pytest.mark.parametrize(
+    ("backend", "sweeps", "calls"), [("native", False, 53), ("native", True, 4), ("triton", True, 4)]
+)
+def test_training_on_fourth_derivatives_stays_on_the_kernels(backend, sweeps, calls, device, kernel_calls, monkeypatch):
+    network = PUKAN([1, 3, 1], 6, scale=2, domain=(0, 1), init="fan_in", backend=backend, device=device)
+    x = torch.rand(20, 1, device=device)
+    assert_right(partial(fourth_order_step, sweeps=sweeps), network, x)
+    kernel_calls.clear()
+    monkeypatch.delattr("pukan_triton.back_ends.reference.features")
+    fourth_order_step(network, x, sweeps)
+    assert sum(map(len, kernel_calls.values())) == calls
+
+
 @pytest.mark.parametrize("backend", KERNELS)
 def test_unrequested_gradients_are_not_computed(network, device, kernel_calls):
     x = torch.rand(4, 2, device=device, requires_grad=True)
@@ -134,6 +157,13 @@ def test_derivatives_follow_a_hook_on(place):
     register = wrapper.register_forward_hook if "wrapper" in place else nn.modules.module.register_module_forward_hook
     with register(lambda module, x, y: 2 * y):
         torch.testing.assert_close(derivatives(wrapper if "wrapper" in place else model, x).laplacian, expected)
+
+
+def test_the_reference_in_chunks_equals_it_whole(monkeypatch):
+    model, x = layer(3, 2, backend="reference"), torch.rand(50, 3, dtype=torch.float64)
+    expected = trained_on(nested, model, x)
+    monkeypatch.setattr("pukan_triton.back_ends.reference._CHUNK", 500)
+    torch.testing.assert_close(trained_on(nested, model, x), expected)
 
 
 def test_derivatives_of_plain_functions():

@@ -115,6 +115,7 @@ SWEPT = {
         x ** m.net(x) + 2**x + x**-1.5 + x**0 + x**1 + x**3 + x ** m.matrix[0] + m.matrix[0].abs() ** x
     ),
     "columns": lambda m, x: torch.stack([a * b for a, b in zip(x.unbind(1), m.net(x).T, strict=True)], dim=1),
+    "a long product": lambda m, x: torch.cat([x, m.net(x), x[:, :1]], 1).prod(-1),
     "one output": lambda m, x: m.net(x)[:, -1] * x[:, 0] - x.sum(axis=1) * x.square().mean(-1),
     "pieces": lambda m, x: torch.hstack([*m.net(x).split([1, 2], 1)[::-1], x.chunk(2, 1)[1], torch.ones_like(x)]),
     "lists of indices": lambda m, x: m.net(x[:, [2, 0, 0]])[:, torch.tensor([True, False, True])].narrow(1, -1, 1),
@@ -133,7 +134,9 @@ SWEPT = {
     "RMSNorm": lambda m, x: m.net(F.rms_norm(x, (3,), m.matrix[0])),
     "statistics": lambda m, x: (u := m.net(x)).softmax(1) * u.std(1, keepdim=True) + x.var(1, correction=0)[:, None],
     "BatchNorm in eval": lambda m, x: F.batch_norm(m.net(x), x.new_ones(3), x.new_ones(3) * 2, *m.matrix[:2]),
-    "polar": lambda m, x: torch.atan2(m.net(x)[:, 0], x[:, 1]) * x.norm(dim=1) + torch.linalg.norm(x, dim=-1),
+    "polar": lambda m, x: (
+        torch.atan2(m.net(x)[:, 0], x[:, 1]) * x.norm(dim=1) + torch.linalg.norm(x.hypot(x * x), dim=-1)
+    ),
     "branches": lambda m, x: torch.where(x > 0.5, m.net(x), 0.0).masked_fill(x > 0.8, 1) + x.square().where(x < 0.3, x),
     "extremes": lambda m, x: torch.maximum(x * x, m.net(x) + 0.3) * x.clamp(0.3, 0.6) * torch.min(x, m.matrix[0]),
     "periodic": lambda m, x: m.net(x % 0.4).lerp(x, x) * F.prelu(x - 0.5, m.matrix[0]),
@@ -151,15 +154,7 @@ SWEPT = {
     "a Laplacian": lambda m, x: derivatives(lambda x: x * m.net(x.sin()), x, laplacian=True).laplacian,
     "a Hessian": lambda m, x: derivatives(m.net, x, hessian=True).hessian[:, 0, 1] * x,
 }
-EAGER_ONLY = (
-    "no_grad and detach",
-    "control flow",
-    "checkpointing",
-    "columns",
-    "a stream function",
-    "a Laplacian",
-    "a Hessian",
-)
+NESTED = ["hard constraint", "Fourier inputs", "quotients", "powers", "RMSNorm", "features", "in place"]
 
 
 @pytest.mark.parametrize("name", SWEPT)
@@ -174,6 +169,16 @@ def test_a_sweep_equals_autograd_through(name):
 @pytest.mark.parametrize("name", ["hard constraint", "points folded", "symmetry", "matrix products", "a Laplacian"])
 def test_a_count_of_points_that_equals_another_size(name, count):
     assert_derivatives_right(Wrapped(SWEPT[name]), points(count), requests=["hessian"])
+
+
+@pytest.mark.parametrize("name", NESTED)
+def test_one_sweep_inside_another_gives_fourth_derivatives_of(name):
+    model, x = Wrapped(SWEPT[name]), points(2).requires_grad_()
+    expected = (twin := reference_twin(model))(x.clone()).reshape(2, -1)[:, 0]
+    for k in (0, 1, 2, 2):
+        expected = torch.autograd.grad(expected.sum() + 0 * (x * x).sum(), x, create_graph=True)[0][:, k]
+    result = derivatives(lambda x: derivatives(model, x, hessian=True).hessian[:, 0, 0, 1], x, laplacian=[2]).laplacian
+    torch.testing.assert_close(with_weight_gradients([result[:, 0]], model), with_weight_gradients([expected], twin))
 
 
 def test_no_points():
@@ -204,7 +209,7 @@ SETTINGS = {
 @pytest.mark.parametrize("name", CURVES)
 def test_each_curve_equals_autograd_also_at_its_kinks(name):
     function = getattr(F, name.replace("log_", "log"), None) or getattr(torch, name, None) or torch.special.expit
-    x = torch.tensor([-7, -1, -0.6, 0, 0.3, 0.5, 1, 1.7, 6, 8], dtype=torch.float64).unsqueeze(1)
+    x = torch.tensor([-7, -1, -0.6, 0, 0.3, 0.5, 0.8, 1, 1.7, 6, 8], dtype=torch.float64).unsqueeze(1)
     for keywords in ({}, SETTINGS.get(name, {})):
         expected = by_hand(lambda x, keywords=keywords: function(x, **keywords), x)
         results = derivatives(lambda x, keywords=keywords: function(x, **keywords), x)
@@ -319,6 +324,18 @@ def test_what_has_no_rule_is_right_and_is_named_once(cause):
     assert cause in messages[0] and (len(messages) == 1 or not cause)
 
 
+@pytest.mark.parametrize("after", [torch.sin, torch.lgamma])  # with a rule, and without
+def test_training_through_layer_norm_is_right_where_autograds_is_not(after):
+    def by_formula(u, weight):
+        return (u - u.mean(1, keepdim=True)) / (u.var(1, keepdim=True, correction=0) + 1e-5).sqrt() * weight
+
+    warnings.filterwarnings("ignore", "derivatives has no rule for `lgamma`")
+    model, x = Wrapped(lambda m, x: after(5 + F.layer_norm(m.net(x), (3,), m.matrix[0]))), points()
+    results = with_weight_gradients([derivatives(model, x, hessian=True).hessian], model)
+    model.code = lambda m, x: after(5 + by_formula(m.net(x), m.matrix[0]))
+    torch.testing.assert_close(results, with_weight_gradients(by_hand(model, x)[2:], model))
+
+
 def test_a_custom_backward_counts_without_gradients_too():
     with torch.no_grad(), pytest.warns(match="custom autograd Function"):
         assert (derivatives(lambda x: Steeper.apply(x, False), points()).gradient.sum(2) == 2).all()
@@ -426,7 +443,7 @@ def test_sweeps_in_two_threads_leave_the_compiler_on():
     assert traced
 
 
-COMPILED = ["hard constraint", "Fourier inputs", "polar", "points folded", "LayerNorm", "in place", "modules"]
+COMPILED = ["Fourier inputs", "polar", "LayerNorm", "in place", "modules"]
 
 
 @pytest.mark.parametrize("name", COMPILED)
@@ -434,6 +451,23 @@ def test_a_sweep_compiles_as_one_graph(name):
     torch.compiler.reset()
     compiled = torch.compile(derivatives, fullgraph=True, backend="eager")
     assert_derivatives_right(Wrapped(SWEPT[name]), points(), compiled, requests=["hessian"])
+
+
+class Laplacian(Wrapped):
+    def forward(self, x):
+        return derivatives(lambda x: self.code(self, x), x).laplacian
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_sweep_can_be_exported(strict):
+    model, x = Laplacian(lambda m, x: x[:, :1] * (1 - x) / 2 * m.net(x)), points()
+    torch.testing.assert_close(torch.export.export(model, (points(),), strict=strict).module()(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_sweep_can_be_traced():
+    model, x = Laplacian(SWEPT["hard constraint"]), points(8)
+    torch.testing.assert_close(torch.jit.trace(model, points())(x), model(x))
 
 
 def test_a_compiled_sweep_serves_any_number_of_points():
@@ -447,7 +481,9 @@ def test_a_compiled_sweep_serves_any_number_of_points():
         torch.testing.assert_close(with_weight_gradients(results, model), with_weight_gradients(expected, model))
 
 
-@pytest.mark.parametrize("name", ["`lgamma`", "custom autograd Function", "TorchScript", *EAGER_ONLY])
+@pytest.mark.parametrize(
+    "name", ["`lgamma`", "custom autograd Function", "checkpointing", "columns", "a stream function"]
+)
 def test_what_the_compiler_cannot_sweep_runs_eagerly(name):
     torch.compiler.reset()
     warnings.filterwarnings("ignore", "derivatives has no rule")

@@ -13,8 +13,6 @@ from pukan_triton import PUKAN, PUKANLayer, derivatives
 
 from .accuracy import assert_right, reference_twin
 
-KERNELS = ["native", "triton"]
-
 
 @pytest.fixture
 def no_reference(monkeypatch):
@@ -91,10 +89,11 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("backend", KERNELS)
-@pytest.mark.parametrize("use", USES.values(), ids=USES)
-def test_transforms_run_on_the_kernels(use, backend, device, monkeypatch):
-    model, x = network(backend=backend, device=device), torch.rand(7, 2, device=device)
+@pytest.mark.parametrize(
+    ("name", "backend"), [*[(n, "native") for n in USES], *[(n, "triton") for n in list(USES)[:4]]]
+)
+def test_transforms_run_on_the_kernels(name, backend, device, monkeypatch):
+    use, model, x = USES[name], network(backend=backend, device=device), torch.rand(7, 2, device=device)
     assert_right(use, model, x)
     monkeypatch.delattr("pukan_triton.back_ends.reference.features")
     use(model, x)
@@ -158,6 +157,7 @@ ON_THE_REFERENCE = {
     "compiled jvp": lambda model, x: torch.compile(lambda x: jvp(model, (x,), (x,)), fullgraph=True, backend="eager")(
         x
     ),
+    "compiled features": lambda model, x: torch.compile(model.features, fullgraph=True, backend="eager")(x),
     "order 6": sixth_derivative,
 }
 

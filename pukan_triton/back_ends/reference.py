@@ -42,7 +42,7 @@ def features(x: Tensor, grid: GridTable, order: int = 0) -> list[Tensor]:
     limited = position.clamp(-reach, last + reach)
     t = torch.where((position - limited).abs() > 0, limited, t)  # `clamp` alone would hide NaN's gradient
     nearest, cell = limited.round().clamp(0, last), limited.floor() - (limited == last).to(t.dtype)
-    place = Place(t, _either(is_ratio, nearest, t), cell, scale, is_ratio)
+    place = Place(t, _either(is_ratio, nearest, t), cell, scale, _either(is_ratio, 1, 0))
 
     g = torch.arange(grid.num_centers, dtype=t.dtype, device=x.device)
     exponent = basis.exponent(place, g)

@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import back_ends, modes
 from ..back_ends import reference
 from ..back_ends.protocol import PLAIN, Gradients, Wanted, highest_order
-from .calls import Call, mode_of, run_expand, run_forward, run_gradients, unit_factors
+from .calls import Call, mode_of, run_expand, run_forward, run_gradients, unit_factors, warn_of_reference
 from .registered import call_from, flat, forward_op, gradients_op, only
 from .transforms import Rules, Tensors, peeled
 
@@ -73,6 +73,8 @@ def features(x: Tensor, call: Call, dtype: torch.dtype) -> Tensor:
     if isinstance(mode, modes.Transform):
         rules = Rules(lambda x, call: [features(x, call, dtype)], partial(_features_tangent, dtype), _features_rule, 2)
         return peeled(mode, rules, call, (x,))[0]
+    if mode == "traced" and call.is_named:
+        warn_of_reference(call.backend, "features in a compiled or recorded program")
     return _Features.apply(x, call, dtype) if mode == "eager" and x.numel() else run_expand(reference, x, call, dtype)
 
 

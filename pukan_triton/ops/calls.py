@@ -33,7 +33,9 @@ def mode_of(call: Call, for_x: bool, *tensors: Tensor | None, warn: bool = True)
     """`modes.current`, with what the kernels can do about it. `for_x` says that the gradient in x is wanted too."""
     if (order := highest_order(call.terms, for_x)) >= call.kernel_orders:
         if warn and call.kernel_orders:
-            _warn(call.backend, f"derivatives of order {order}: its kernels go to order {call.kernel_orders - 1}")
+            warn_of_reference(
+                call.backend, f"derivatives of order {order}: its kernels go to order {call.kernel_orders - 1}"
+            )
         return "plain ops"
     mode: modes.Mode | modes.Transform = modes.current(call.grid.values, *tensors)
     if mode != "plain ops":
@@ -42,7 +44,7 @@ def mode_of(call: Call, for_x: bool, *tensors: Tensor | None, warn: bool = True)
     if isinstance(mode, modes.Transform) and mode.maps_over(call.grid.values):
         mode = "plain ops"
     if mode == "plain ops" and warn and call.is_named:
-        _warn(call.backend, _OTHER_MODES)
+        warn_of_reference(call.backend, _OTHER_MODES)
     return mode
 
 
@@ -53,7 +55,7 @@ _OTHER_MODES = (
 
 
 @modes.constant_when_compiled
-def _warn(backend: str, what: str) -> None:
+def warn_of_reference(backend: str, what: str) -> None:
     warnings.warn(f"pukan_triton uses its slower PyTorch reference instead of {backend!r} for {what}", stacklevel=1)
 
 

@@ -96,4 +96,5 @@ def checked_call(x: Tensor, weight: Tensor, grid: GridTable, terms: Terms, backe
         dtype = lowered
     elif x.dtype != dtype:
         raise TypeError(f"x is {x.dtype}, but the weight is {dtype}")
-    return Call(*back_ends.choose(backend, device, dtype), grid, terms, backend != "auto"), dtype
+    chosen, kernel_orders = back_ends.choose(backend, device, dtype)
+    return Call(chosen, kernel_orders, grid, terms, backend != "auto"), dtype

@@ -1,5 +1,5 @@
 """Derivatives of a model in its inputs."""
 
-from .sweep import Derivatives, derivatives
+from .sweep import Derivatives, LaplacianAlone, WithHessian, derivatives
 
-__all__ = ["Derivatives", "derivatives"]
+__all__ = ["Derivatives", "LaplacianAlone", "WithHessian", "derivatives"]

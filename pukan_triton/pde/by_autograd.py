@@ -1,12 +1,15 @@
 """A jet by nested autograd, for a model that the rules do not cover."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from .. import modes
 from .jet import Jet, Request, as_columns
+from .rules.spelling import name_of
 
 _FEW_POINTS = 64
 
@@ -26,8 +29,9 @@ def jet_by_autograd(steps: list[Callable], x: Tensor, request: Request, cause: s
     with torch.inference_mode(False), torch.enable_grad():
         points = x.clone().requires_grad_()
         value = points.clone()
-        for step in steps:
-            value = step(value)
+        with _LayerNormInPlainOps():
+            for step in steps:
+                value = step(value)
         value = as_columns(value, len(x))
         if _mixes_rows(value, points):
             raise ValueError(
@@ -40,6 +44,26 @@ def jet_by_autograd(steps: list[Callable], x: Tensor, request: Request, cause: s
     if not trainable:
         value, first, second = value.detach(), first.detach(), second.detach()
     return Jet(value, first, second, (1, 0), request)
+
+
+class _LayerNormInPlainOps(TorchFunctionMode):
+    """PyTorch's third derivative of its own LayerNorm is wrong, and training on second ones needs it."""
+
+    def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = op(*args, **(kwargs or {})), name_of(op)
+        if name == "layer_norm":
+            return _layer_norm(*args, **(kwargs or {}))
+        return (_layer_norm(*args), *result[1:]) if name == "native_layer_norm" else result
+
+
+def _layer_norm(
+    input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *unused: bool
+) -> Tensor:
+    axes = list(range(-len(normalized_shape), 0))
+    centred = input - input.mean(axes, keepdim=True)
+    y = centred * (centred.square().mean(axes, keepdim=True) + eps).rsqrt()
+    y = y if weight is None else y * weight
+    return y if bias is None else y + bias
 
 
 def _mixes_rows(value: Tensor, points: Tensor) -> bool:

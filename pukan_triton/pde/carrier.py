@@ -4,7 +4,6 @@ An op with no rule gives a value whose derivatives are lost. That matters only i
 so a hook or an assertion may compute what it likes. An op that could hide the loss ends the sweep at once.
 """
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,12 +13,11 @@ from torch import Tensor
 
 from .. import modes, ops
 from .jet import Jet, NoRule
-from .rules import CONSTANTS, RULES, VIEWS, name_of
+from .rules import CONSTANTS, RULES, VIEWS, spelling
 
 _LISTS = (list, tuple)
-_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
-_IN_PLACE_KEYWORDS = ("inplace", "out")
 _CANNOT_VARY = (bool, int, float, str, Tensor, torch.dtype, torch.device, torch.SymInt, torch.SymBool, list)
+# What a compiled carrier holds in place of its values, so that no op can read them unnoticed.
 _NOT_A_NUMBER = torch.tensor(float("nan"), device="cpu", requires_grad=True)
 
 
@@ -77,7 +75,7 @@ class _EagerCarrier(Carrier):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         cargoes = _cargoes(args, kwargs or {})
         if live := [cargo for cargo in cargoes if cargo.sweep.is_running]:
-            raise live[0].sweep.end(f"`{name_of(op)}` from TorchScript, torch.func or C++")
+            raise live[0].sweep.end(f"`{spelling.name_of(op)}` from TorchScript, torch.func or C++")
         _refuse_to_drop_gradients(cargoes)
         return op(*_mapped(_unwrapped, args), **_mapped(_unwrapped, kwargs or {}))
 
@@ -136,37 +134,16 @@ def _refuse_to_drop_gradients(left_over: list[Cargo]) -> None:
 
 
 def _intercepted(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    name = name_of(op)
-    if torch.compiler.is_dynamo_compiling():  # it hands over calls as they were written
-        if name.startswith(".") and _is_method(name[1:]):
-            return lambda *rest, **keywords: _call(_method(name[1:]), name[1:], (args[0], *rest), keywords)
-        required, optional = _parameters(op)
-        if optional:
-            args, kwargs = args[:required], {**dict(zip(optional, args[required:], strict=False)), **kwargs}
+    name = spelling.name_of(op)
+    if torch.compiler.is_dynamo_compiling():
+        if spelling.is_method(name):
+            return lambda *rest, **keywords: _call(spelling.method(name[1:]), name[1:], (args[0], *rest), keywords)
+        args, kwargs = spelling.as_in_eager_mode(op, args, kwargs)
     if name.startswith(".") or name in ("dim", "size"):
         fact = op(_unwrapped(args[0]), *args[1:], **kwargs)
         if not isinstance(fact, Tensor):  # such as the shape
             return fact
     return _call(op, name, args, kwargs)
-
-
-@modes.constant_when_compiled
-def _is_method(name: str) -> bool:
-    return callable(getattr(Tensor, name, None))
-
-
-def _method(name: str) -> Callable:
-    return lambda x, *args, **kwargs: getattr(x, name)(*args, **kwargs)
-
-
-@modes.constant_when_compiled
-def _parameters(op: Any) -> tuple[int, tuple[str, ...]]:
-    """For a function of `torch.nn.functional`, its count of required parameters and the names of the others."""
-    if getattr(op, "__module__", None) != "torch.nn.functional" or not inspect.isfunction(op):
-        return 0, ()
-    parameters = inspect.signature(op).parameters.values()
-    optional = tuple(parameter.name for parameter in parameters if parameter.default is not parameter.empty)
-    return len(parameters) - len(optional), optional
 
 
 def _call(op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -230,14 +207,10 @@ class _Call(NamedTuple):
         """None if no rule covers the call."""
         if self.name not in RULES:
             return None
-        args, kwargs = self.opened("jet")
-        args = (kwargs.pop("input"), *args) if "input" in kwargs else args
-        kwargs = {
-            _NUMPY_KEYWORDS.get(key, key): value for key, value in kwargs.items() if key not in _IN_PLACE_KEYWORDS
-        }
+        args, kwargs = spelling.for_rule(*self.opened("jet"))
         try:
             return RULES[self.name](self.op, *args, **kwargs)
-        except (NoRule, TypeError):
+        except (NoRule, TypeError, AttributeError, IndexError, ValueError):  # if the call is wrong, the op says so
             return None
 
 

@@ -44,7 +44,9 @@ class Request:
         return self.pairs(a, b, times) + self.pairs(b, a, lambda b, a: times(a, b))
 
     def _picked(self, first: Tensor, inputs: Sequence[int]) -> Tensor:
-        return first if inputs == list(range(self.inputs)) else first[inputs]
+        if inputs != list(range(inputs[0], inputs[-1] + 1)):
+            return first.index_select(0, torch.tensor(inputs, device=first.device))
+        return first if len(inputs) == self.inputs else first[inputs[0] : inputs[-1] + 1]
 
 
 @dataclass
@@ -115,10 +117,14 @@ def chain(x: Jet, value: Tensor, slope: Any, curvature: Any = None) -> Jet:
 
 
 def product(a: Any, b: Any) -> Jet:
-    y = weighted_sum(value_of(a) * value_of(b), (a, value_of(b)), (b, value_of(a)))
-    if isinstance(a, Jet) and isinstance(b, Jet):
-        y.second = plus(y.second, a.request.cross(a.with_axes(len(y.rows)).first, b.with_axes(len(y.rows)).first))
-    return y
+    value = value_of(a) * value_of(b)
+    if not (isinstance(a, Jet) and isinstance(b, Jet)):
+        return weighted_sum(value, (a, value_of(b)), (b, value_of(a)))
+    a, b, request = a.with_axes(value.dim()), b.with_axes(value.dim()), a.request
+    second = request.cross(a.first, b.first)
+    for x, other in ((a, b), (b, a)):  # `addcmul` saves a pass over the derivatives, which is most of the time
+        second = second if x.second is None else second.addcmul(x.second, other.value)
+    return Jet(value, (a.first * b.value).addcmul(b.first, a.value), second, common_rows([a, b]), request)
 
 
 def total(a: Any, b: Any, factor: Any = 1) -> Jet:

@@ -19,6 +19,8 @@ _reported: set[str] = set()
 
 
 class Derivatives(NamedTuple):
+    """What `derivatives` returns by default."""
+
     value: Tensor  # (N, O)
     gradient: Tensor  # (N, O, d)
     second: Tensor  # (N, O, d): d²u/dx_k², with no mixed terms
@@ -30,6 +32,8 @@ class Derivatives(NamedTuple):
 
 
 class WithHessian(NamedTuple):
+    """What `derivatives` returns for `hessian=True`."""
+
     value: Tensor
     gradient: Tensor
     second: Tensor
@@ -38,6 +42,8 @@ class WithHessian(NamedTuple):
 
 
 class LaplacianAlone(NamedTuple):
+    """What `derivatives` returns for a `laplacian` without a `hessian`."""
+
     value: Tensor
     gradient: Tensor
     laplacian: Tensor
@@ -77,7 +83,7 @@ def derivatives(
     if modes.autocast_dtype(x) is not None and x.dtype in (torch.bfloat16, torch.float16):
         x = x.float()
     with modes.without_autocast(x):
-        jet = _jet(steps, x if torch.is_grad_enabled() else x.detach(), request)
+        jet = _jet(steps, x if _is_trainable() else x.detach(), request)
 
     value, gradient = jet.value, jet.full(jet.first).contiguous().permute(1, 2, 0)
     second = value.new_zeros(request.channels, *value.shape) if jet.second is None else jet.full(jet.second)
@@ -108,6 +114,11 @@ def _chosen_inputs(laplacian: Any, d: int) -> list[int]:
     if not chosen or len(chosen) != len(laplacian):
         raise ValueError(f"laplacian must list one or more distinct inputs, of the {d} that x has; got {laplacian!r}")
     return chosen
+
+
+def _is_trainable() -> bool:
+    """A recording must not detach the weights, since it may be trained later."""
+    return torch.is_grad_enabled() or modes.is_exported()
 
 
 def _jet(steps: list[Step], x: Tensor, request: Request) -> Jet:
@@ -141,7 +152,7 @@ def _eager_jet(steps: list[Step], x: Tensor, request: Request) -> Jet:
 
 def _swept(steps: list[Step], x: Tensor, request: Request) -> Jet:
     outer = x.cargo.sweep if isinstance(x, Carrier) else None
-    sweep = Sweep(torch.is_grad_enabled(), outer)
+    sweep = Sweep(_is_trainable(), outer)
     # Either of these turns gradients on, even if none is needed, so that a `no_grad` inside the model shows.
     with torch.enable_grad() if torch.compiler.is_dynamo_compiling() else torch.inference_mode(False):
         slopes = torch.eye(request.inputs, dtype=x.dtype, device=x.device).unsqueeze(1)

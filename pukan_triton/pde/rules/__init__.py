@@ -1,17 +1,6 @@
 """How a jet passes through each kind of op. Importing a module fills the table."""
 
-from . import arithmetic, curves, layers, layout, products, reductions
-from .table import CONSTANTS, RULES, VIEWS, name_of
+from . import arithmetic, curves, layers, layout, products, reductions  # noqa: F401
+from .table import CONSTANTS, RULES, VIEWS
 
-__all__ = [
-    "CONSTANTS",
-    "RULES",
-    "VIEWS",
-    "arithmetic",
-    "curves",
-    "layers",
-    "layout",
-    "name_of",
-    "products",
-    "reductions",
-]
+__all__ = ["CONSTANTS", "RULES", "VIEWS"]

@@ -109,6 +109,7 @@ _CURVES: dict[str, Any] = {
     "atan arctan": lambda x, y: _inverse(x, 1 / (1 + x * x), -2),
     "atanh arctanh": lambda x, y: _inverse(x, 1 / (1 - x * x), 2),
     "asinh arcsinh": lambda x, y: _inverse(x, 1 / y.cosh(), -1 / y.cosh()),
+    "logit": lambda x, y: (1 / (x - x * x), (2 * x - 1) / (x - x * x) ** 2),
     "erf": _erf,
     "erfc": lambda x, y: _erf(x, y, -1),
     "sigmoid expit": _sigmoid,

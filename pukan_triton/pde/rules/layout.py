@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -105,7 +106,7 @@ def _check_cut(x: Jet, axis: int, *places: int) -> None:
 def indexed(op: Callable, x: Any, index: Any) -> Jet:
     """Integers, slices, new axes, and one list or tensor of indices."""
     items = list(index) if isinstance(index, tuple) else [index]
-    lists = [item for item in items if not (item is None or item is ... or isinstance(item, slice | int))]
+    lists = [item for item in items if not (item is None or item is ... or isinstance(item, slice | Integral))]
     if not isinstance(x, Jet) or len(lists) > 1 or any(isinstance(item, bool) for item in items):
         raise NoRule
     value, rows, axis = x.value[index], [], 0
@@ -128,7 +129,7 @@ def indexed(op: Callable, x: Any, index: Any) -> Jet:
 
 
 def _axes_of_index(item: Any) -> int:
-    if isinstance(item, int):
+    if isinstance(item, Integral):
         return 0
     if isinstance(item, Tensor) and (item.dim() == 1 or item.dtype in (torch.int32, torch.int64)):
         return item.dim()

@@ -1,5 +1,6 @@
 """Sums, products and normalisations within each point's own values."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from ..jet import Jet, NoRule, chain, product, total
 from .arithmetic import power, quotient
-from .layout import joined, reshaped, split
+from .layout import reshaped, split
 from .table import rule
 
 
@@ -31,11 +32,13 @@ def reduced(op: Callable, x: Jet, dim: Any = None, keepdim: bool = False, dtype:
 def _prod(op: Callable, x: Jet, dim: int, keepdim: bool = False) -> Jet:
     """By halves, since dividing the product by a factor would fail on a boundary where that is 0."""
     axis = x.own_axis(dim)
+    left_over: list[Jet] = []
     while (size := x.value.shape[axis]) != 1:
         if size == 0:
             raise NoRule
         left, right, odd = split(torch.split, x, [size // 2, size // 2, size % 2], axis)
-        x = joined(torch.cat, [product(left, right), odd], axis) if size % 2 else product(left, right)
+        x, left_over = product(left, right), [*left_over, odd] if size % 2 else left_over
+    x = functools.reduce(product, left_over, x)
     return x if keepdim else reshaped(torch.squeeze, x, axis)
 
 
@@ -56,6 +59,9 @@ def _norm(op: Callable, x: Jet, p: Any = 2, dim: Any = None, keepdim: bool = Fal
     if p not in (2, "fro", None) or len(_axes(x, dim)) != 1 or any(value is not None for value in rest.values()):
         raise NoRule
     return _root(_sum_of_squares(x, dim, keepdim))
+
+
+rule("hypot")(lambda op, a, other: _root(total(*[product(x, x) if isinstance(x, Jet) else x * x for x in (a, other)])))
 
 
 def _centred(x: Jet, dim: Any) -> Jet:

@@ -5,11 +5,8 @@ jets, or constants. It raises `NoRule` for a use that it does not cover, as a `T
 Rules use only ops that have rules, so a jet's tensors may carry an outer sweep's derivatives.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-from ... import modes
+from typing import TypeVar
 
 Rule = TypeVar("Rule", bound=Callable)
 
@@ -31,18 +28,3 @@ def rule(names: str, views: bool = False) -> Callable[[Rule], Rule]:
         return function
 
     return register
-
-
-@modes.constant_when_compiled
-def name_of(op: Any) -> str:
-    """An attribute's name starts with a dot. Another library's op keeps its module's, and is not taken for torch's."""
-    return _name(op)
-
-
-@functools.lru_cache(maxsize=1024)
-def _name(op: Any) -> str:
-    if op.__name__ == "__get__":
-        return "." + getattr(op.__self__, "__name__", "")
-    name, module = op.__name__.split(".")[0], getattr(op, "__module__", None) or "torch"
-    is_torch = module == "torch._ops.aten" or (module.split(".")[0] == "torch" and not module.startswith("torch._ops"))
-    return name.removeprefix("special_") if is_torch else f"{module}.{name}"
