@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
@@ -25,6 +25,7 @@ class Problem:
     seconds: float = 4
     conditions: Sequence[Condition] = ()  # a PDE's; a regression has none
     weights: Sequence[float] = (1,)  # of the conditions' mean squares, for the optimisers that need to be told
+    margin: float = 0  # by which the network's domain exceeds the box at each end, as a share of its width
 
     @property
     def widths(self) -> list[int]:
@@ -32,7 +33,8 @@ class Problem:
 
     def network(self, seed: int) -> PUKAN:
         torch.manual_seed(seed)
-        return PUKAN(self.widths, domain=self.box, scale=2 if self.conditions else None, dtype=torch.float64)
+        domain = [(lo - self.margin * (hi - lo), hi + self.margin * (hi - lo)) for lo, hi in self.box]
+        return PUKAN(self.widths, domain=domain, scale=2 if self.conditions else None, dtype=torch.float64)
 
     def data(self) -> tuple[Tensor, Tensor]:
         x = stretched(halton(1000, len(self.box)), self.box)
@@ -112,6 +114,8 @@ UNTUNED = {
     "three inputs, [3, 8, 8, 1]": Problem(function("log(2 + x0*x1 + x2**2)*cos(2*x0 - x2)"), [UNIT] * 3, (8, 8)),
     "the wave equation, [2, 5, 5, 1]": _wave(),
 }
+# The same on the domain that `fit` would choose, for every optimiser.
+UNTUNED |= {f"{name}, with a margin": replace(own, margin=1 / 8) for name, own in UNTUNED.items() if not own.conditions}
 
 # pykan's tutorial, and equations from the Feynman lectures on the ranges that pykan gives them.
 _EQUATIONS: list[tuple[str, str, Box]] = [

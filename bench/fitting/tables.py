@@ -10,7 +10,7 @@ import numpy as np
 from sklearn import datasets
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
-from sklearn.exceptions import ConvergenceWarning
+from sklearn.exceptions import ConvergenceWarning, DataConversionWarning
 from sklearn.model_selection import KFold, cross_val_score
 from sklearn.multioutput import MultiOutputRegressor
 from sklearn.neural_network import MLPClassifier, MLPRegressor
@@ -59,6 +59,7 @@ def score(estimator: str, table: str, seed: int) -> float:
     y, folds = y if classifies else y.reshape(len(y), -1), KFold(3, shuffle=True, random_state=seed)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
+        warnings.simplefilter("ignore", DataConversionWarning)  # the MLP wants a single target flat
         return float(
             cross_val_score(_estimator(estimator, classifies, seed), x, y, cv=folds, error_score="raise").mean()
         )
