@@ -1,5 +1,6 @@
 """The partition-of-unity Gaussian KAN layer (arXiv 2604.23599) on fused Triton and CPU kernels."""
 
+from .conv import PUKANConv1d, PUKANConv2d, PUKANConv3d
 from .functional import pukan
 from .layer import PUKANLayer
 from .migration.accelerating import accelerate
@@ -17,6 +18,9 @@ from .training.calls import fit, solve
 __all__ = [
     "NoFormulaError",
     "PUKAN",
+    "PUKANConv1d",
+    "PUKANConv2d",
+    "PUKANConv3d",
     "PUKANLayer",
     "accelerate",
     "convert",

@@ -34,8 +34,11 @@ def current(*tensors: Tensor | None) -> Mode:
             return "plain ops"
         if torch.compiler._is_exporting_flag:
             return "plain ops"
-        if torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack():
+        if torch.compiler.is_dynamo_compiling():
             return "traced"
+        if depth := torch._C._len_torch_dispatch_stack():
+            homes = [type(torch._C._get_dispatch_stack_at(index)).__module__ for index in range(depth)]
+            return "plain ops" if "torch.utils.flop_counter" in homes else "traced"  # it counts only ops that it knows
         if torch._C._get_tracing_state():
             return "plain ops"
         if not _are_ordinary(tensors):

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from . import modes, ops, starts
+from . import hosts, modes, ops, starts
 from .fitting.refining import refined
 from .grid import Domain
 from .grid.settings import checked_count
@@ -79,6 +79,8 @@ class PUKAN(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor):
+            if isinstance(x, fx.Proxy):
+                return hosts.recorded_whole(self, x)
             ops.check_input(x, self._layers[0].in_features)
         *hidden, last = self.layers
         if modes.autocast_dtype(x) is None:

@@ -60,7 +60,8 @@ def network_lines(grids: list[Grid], widths: list[int]) -> list[Lines]:
 
 @torch.no_grad()
 def initialise(weight: Tensor, init: str, lines: Lines, grid: Grid) -> None:
-    outputs, inputs, centres = weight.shape
+    outputs, channels, centres, *taps = weight.shape
+    inputs = channels * math.prod(taps)
     if init != "lines":
         nn.init.normal_(weight, std=1 / (inputs * centres) if init == "paper" else 0.5 / math.sqrt(inputs))
     elif not weight.is_meta:
@@ -69,6 +70,7 @@ def initialise(weight: Tensor, init: str, lines: Lines, grid: Grid) -> None:
         slopes *= lines.reach * math.sqrt(max(1, outputs / inputs))
         ramp = torch.linspace(-1, 1, centres, dtype=torch.float32, device=weight.device)
         start = (slopes.to(weight.device) * ramp).add_(lines.middle / inputs).div_(_sum_of_features(grid))
+        start = start.view(outputs, channels, *taps, centres).movedim(-1, 2)
         if hasattr(weight, "device_mesh"):  # sharded by FSDP
             start = torch.distributed.tensor.distribute_tensor(start, weight.device_mesh, weight.placements)  # type: ignore[attr-defined]
         weight.copy_(start)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import parametrize
 
-from ..layer import PUKANLayer
+from ..basis_layer import BasisLayer
 from . import examples
 from .calls import Call, guessed_calls, seen_calls
 from .report import Entry, Report
@@ -68,7 +68,7 @@ def _is_candidate(module: nn.Module) -> bool:
     """It has weights, and it or a module inside it has code from neither torch nor this package."""
     homes = {inner: getattr(type(inner).forward, "__module__", None) or "" for inner in module.modules()}
     foreign = [inner for inner, home in homes.items() if not home.startswith(("torch.", "pukan_triton."))]
-    is_callable = type(module).forward is not nn.Module.forward and not isinstance(module, PUKANLayer)
+    is_callable = type(module).forward is not nn.Module.forward and not isinstance(module, BasisLayer)
     is_wrapper = module not in foreign and not isinstance(module, nn.Sequential)
     return bool(foreign) and is_callable and not is_wrapper and next(module.parameters(), None) is not None
 

@@ -98,14 +98,15 @@ def _channels_last(weight: Tensor) -> Tensor:
 
 
 def _empty_output(x: Tensor, weight: Tensor, *settings: Any) -> Tensor:
-    """Channels last if x is, as with `nn.Conv2d`."""
+    """Channels last if x or the weight is, as with `nn.Conv2d`."""
     stride, padding, dilation, _ = settings[-4:]
     axes = zip(x.shape[2:], weight.shape[3:], stride, padding, dilation, strict=True)
     space = [(size + 2 * pad - gap * (taps - 1) - 1) // step + 1 for size, taps, step, pad, gap in axes]
     if any(size < 1 for size in space):
         raise ValueError(f"x has shape {tuple(x.shape)}, which with its padding is smaller than the kernel")
     last = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
-    layout = last if x.is_contiguous(memory_format=last) and not x.is_contiguous() else torch.contiguous_format
+    is_last = x.is_contiguous(memory_format=last) and not x.is_contiguous()
+    layout = last if is_last or weight.stride(2) == 1 < weight.stride(-1) else torch.contiguous_format
     return torch.empty((x.shape[0], weight.shape[0], *space), dtype=weight.dtype, device=x.device, memory_format=layout)
 
 

@@ -34,6 +34,11 @@ def apply(x: Tensor, weight: Tensor, grid: GridTable, backend: str) -> Tensor:
     """y[..., o] = sum over i and g of weight[o, i, g] * psi_g(x[..., i])."""
     if isinstance(x, Tensor) and x.dim() == 2:
         return apply_terms(x, weight, None, grid, PLAIN, backend)
+    if isinstance(x, Tensor) and x.is_nested and x.layout == torch.strided:  # as `nn.TransformerEncoder` makes them
+        rows = x.unbind()
+        return torch.nested.as_nested_tensor(
+            list(apply(torch.cat(rows), weight, grid, backend).split([*map(len, rows)]))
+        )
     check_input(x, weight.shape[1])
     y = apply_terms(x.reshape(-1, x.shape[-1]), weight, None, grid, PLAIN, backend)
     return y.view(*x.shape[:-1], weight.shape[0])

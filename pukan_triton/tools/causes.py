@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 
 from ..bases import BASES
+from ..basis_layer import BasisLayer
 from ..fitting.least_squares import on_host
 from ..grid import Grid
 from ..grid.ranges import columns_where, robust_range
-from ..layer import PUKANLayer
 from ..starts import WIDEST_FIRST_SCALE
 from .scales import scale_interval
 
 _SAMPLE = 10_000  # rows that quantiles are taken from
 
 
-def of_inputs(layer: PUKANLayer, x: Tensor, is_first: bool, is_hidden_in_a_network: bool) -> str | None:
+def of_inputs(layer: BasisLayer, x: Tensor, is_first: bool, is_hidden_in_a_network: bool) -> str | None:
     if not x.isfinite().all():
         return f"NaN or infinite inputs: {'clean the data' if is_first else 'lower the learning rate'}."
     grid, sample = layer.grid, on_host(x[:: max(1, len(x) // _SAMPLE)])
@@ -41,7 +41,7 @@ def of_inputs(layer: PUKANLayer, x: Tensor, is_first: bool, is_hidden_in_a_netwo
     return None
 
 
-def _of_data(layer: PUKANLayer, x: Tensor, sample: Tensor, flat: Tensor) -> str | None:
+def _of_data(layer: BasisLayer, x: Tensor, sample: Tensor, flat: Tensor) -> str | None:
     (lo, hi), (least, most) = layer.grid.bounds(), robust_range(x)
     refit = (
         "call fit_domain(x)" if layer.is_untrained else "call reset_parameters() and fit_domain(x), then train again"

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..basis_layer import BasisLayer
 from ..grid.ranges import as_tensor
-from ..layer import PUKANLayer
 from ..modes import evaluating
 from ..network import PUKAN
 from . import causes
@@ -44,18 +44,18 @@ class Diagnosis(list[LayerDiagnosis]):
 
 
 def diagnose(model: nn.Module, x: Any, y: Any = None, *, order: int = 0) -> Diagnosis:
-    """Run the model on x, leaving it unchanged, and report on what each `PUKANLayer` in it receives.
+    """Run the model on x, leaving it unchanged, and report on what each of our layers and convolutions in it receives.
 
     Args:
         y: the targets of a regression, to check their size. Without them it is guessed from the model's output.
         order: the highest derivative in x that the loss uses.
     """
     y = y if y is None or isinstance(y, Tensor) else torch.from_numpy(np.array(y))
-    names = {module: name for name, module in model.named_modules() if isinstance(module, PUKANLayer)}
+    names = {module: name for name, module in model.named_modules() if isinstance(module, BasisLayer)}
     hidden = {layer for module in model.modules() if isinstance(module, PUKAN) for layer in module.layers[1:]}
     if names and not isinstance(x, Tensor):
         x = as_tensor(x).to(next(iter(names)).weight)
-    seen: dict[PUKANLayer, list[Tensor]] = {}
+    seen: dict[BasisLayer, list[Tensor]] = {}
 
     def record(layer: Any, args: Any, keywords: Any, output: Any) -> None:
         inputs = layer.basis_input(args[0] if args else keywords["x"])

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..conv import PUKANConv
 from ..layer import PUKANLayer
 from .strengths import edge_deviations
 
@@ -22,8 +23,9 @@ def new_figure(caller: str, inches: tuple[float, float]) -> "Figure":
 
 
 @torch.no_grad()
-def plot_edges(layer: PUKANLayer) -> "Figure":
+def plot_edges(layer: PUKANLayer | PUKANConv) -> "Figure":
     """Each edge's curve over its domain. A wide layer gets a map of all edges' strengths and the strongest curves."""
+    layer = layer.as_layer() if isinstance(layer, PUKANConv) else layer
     if not isinstance(layer, PUKANLayer):
         raise TypeError(f"plot_edges takes one PUKANLayer, such as model.layers[0]; got {type(layer).__name__}")
     (lo, hi), inputs, outputs = layer.grid.bounds(), layer.in_features, layer.out_features

@@ -30,7 +30,7 @@ def grouped(z: Tensor, weight: Tensor, knots: Any, basis: str | None, dtype: tor
 
 def convolved(z: Tensor, weight: Tensor, knots: Tensor, basis: str, dtype: torch.dtype, settings: tuple) -> Tensor:
     grid = GridTable(knots, KNOTTED[basis], weight.shape[2])
-    return _in_dtype(dtype, ops.convolve, z, weight, grid, "auto", *settings)
+    return _in_dtype(dtype, ops.convolve, z, weight, grid, "auto", *settings).contiguous()
 
 
 def features(z: Tensor, knots: Tensor, basis: str, count: int, dtype: torch.dtype) -> Tensor:
