@@ -49,3 +49,22 @@ def test_as_the_feedforward_of_torchs_transformer(keywords):
         expected = encoder.train()(x, src_key_padding_mask=mask)
         with torch.no_grad():
             torch.testing.assert_close(encoder.eval()(x, src_key_padding_mask=mask)[~padding], expected[~padding])
+
+
+def test_a_loader_that_builds_on_meta_and_sets_tensors_itself():
+    """Hugging Face's `from_pretrained` does so, and leaves what the checkpoint lacks as uninitialised memory."""
+
+    def loaded(checkpoint):
+        layer = PUKANLayer(3, 2, device="meta")
+        for name, blank in [*layer.named_parameters(), *layer.named_buffers()]:
+            value = checkpoint.get(name, torch.full(blank.shape, 3.0))
+            setattr(layer, name, nn.Parameter(value) if isinstance(blank, nn.Parameter) else value.clone())
+        return layer
+
+    x, head = torch.randn(50, 3), loaded({})
+    with pytest.raises(ValueError, match="call reset_parameters"):
+        head(x)
+    head.reset_parameters()
+    y, again = head(x), loaded(head.state_dict())
+    again(100 * x)
+    assert y.isfinite().all() and torch.equal(again(x), y)

@@ -25,6 +25,7 @@ class GridModule(nn.Module):
     first_weights: Tensor  # a sample, or zeros once others were loaded. A buffer, to be cast and broadcast as they are
     in_features: int
     _last_call: table.Examined | None = None
+    _was_meta = False  # when the grid was last set or loaded
     _watching: bool  # False once the domain is known to be settled
     _verified: bool  # whether the buffer was read and checked since it was last written, moved or cast
 
@@ -67,7 +68,10 @@ class GridModule(nn.Module):
     def _examined_table(self, values: Tensor, x: Tensor | None) -> GridTable:
         table.check_shape(values, self.in_features)
         if modes.can_wait_for(values) and not self._verified:
-            table.check_resolution(self.grid, values.dtype)
+            table.check_resolution(grid := self.grid, values.dtype)
+            if self._was_meta:  # a loader has put tensors in place, and left those that no checkpoint holds unwritten
+                self.first_weights = torch.zeros_like(self.first_weights, device=values.device)
+                self._remember(grid, self.domain_chosen, values)
             self._verified = True
         usable = table.usable(values, feature_dtype(values.dtype))
         if modes.is_on_host(usable):
@@ -162,7 +166,7 @@ class GridModule(nn.Module):
     def _remember(self, grid: Grid, domain_chosen: bool, values: Tensor) -> None:
         """Keep what was last given, fitted or loaded, for `reset_parameters`, and forget what earlier calls saw."""
         self._starting_grid, self._starts_chosen, self._basis, self._verified = grid, domain_chosen, grid.basis, False
-        self._last_call = None
+        self._last_call, self._was_meta = None, values.is_meta
         self._watching = not domain_chosen
         self.register_buffer("grid_evidence", values.new_zeros(evidence.ROWS, self.in_features), persistent=False)
 
