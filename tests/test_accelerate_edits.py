@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import random
 import threading
 import time
@@ -275,18 +276,21 @@ SKIPPED = {
     "an array": (edited(lambda m, x: own(m, x) * float(m.gains[0]), gains=np.ones(2)), "ndarray"),
     "a value": (edited(lambda m, x: own(m, x) if x.max() < 1e3 else x), "values in a tensor"),
     "its input": (edited(lambda m, x: own(m, x.clamp_(-1, 1))), "in place"),
+    "its input, made contiguous": (edited(lambda m, x: own(m, x.contiguous().mul_(2))), "in place"),
+    "an OrderedDict": (edited(lambda m, x: collections.OrderedDict(y=own(m, x))), "OrderedDict"),
+    "torch.save": (edited(lambda m, x: torch.save(x, "never written") or own(m, x)), "save"),
     "a view": (edited(through_a_view), "through a view"),
     "a custom Function": (edited(lambda m, x: own(m, Truncated.apply(x))), "custom autograd Function"),
     "raises": (edited(lambda m, x: 1 / 0), "example_inputs"),
-    "another bump": (with_basis(lambda m, x: 1 / (1 + (x[..., None] - m.grid) ** 2)), "not made of"),
-    "nearly a Gaussian": (with_basis(lambda m, x: (-((x[..., None] - m.grid).abs() ** 2.001)).exp()), "not made of"),
+    "another bump": (with_basis(lambda m, x: 1 / (1 + (x[..., None] - m.grid) ** 2)), "not written as"),
+    "nearly a Gaussian": (with_basis(lambda m, x: (-((x[..., None] - m.grid).abs() ** 2.001)).exp()), "not written as"),
     "a Gaussian cut off far out": (
         with_basis(lambda m, x: (-((x[..., None] - m.grid) ** 2).clamp(max=900)).exp()),
-        "not made of",
+        "not written as",
     ),
-    "a sine that turns far out": (with_basis(lambda m, x: (x[..., None] + m.grid + 99).abs().sin()), "not made of"),
+    "a sine that turns far out": (with_basis(lambda m, x: (x[..., None] + m.grid + 99).abs().sin()), "not written as"),
     "trained centres": (changed(FastKANStandIn, lambda m: m.rbf.grid.requires_grad_()), "trained"),
-    "knots counted twice": (with_splines("at < knots", "at <= knots"), "not made of"),
+    "knots counted twice": (with_splines("at < knots", "at <= knots"), "not written as"),
     "a pruned child": (changed(FastKANStandIn, lambda m: prune.identity(m.spline_linear, "weight")), "hook"),
     "a patched forward": (changed(FastKANStandIn, lambda m: setattr(m, "forward", m.forward)), "replaced"),
     "meta": (lambda: PaperStandIn(4, 3).to("meta"), "meta"),
@@ -317,3 +321,84 @@ def test_another_threads_random_numbers_do_not_repeat(backend):
     accelerate(model)
     done.set(), thread.join()
     assert len(set(draws)) == len(draws) > 2
+
+
+class Powers(nn.Module):
+    def __init__(self, features, inputs=4):
+        super().__init__()
+        self.in_features, self.features, self.weight = (
+            inputs,
+            features,
+            nn.Parameter(torch.randn(3, inputs * 4) / inputs),
+        )
+        self.register_buffer("mask", torch.ones(inputs, dtype=torch.bool))
+        self.register_buffer("orders", torch.arange(4.0))
+        self.register_buffer("margin", torch.zeros(()))
+
+    def forward(self, x):
+        return F.linear(self.features(self, x).flatten(1), self.weight)
+
+
+def stacked(x, factor=1):
+    return torch.stack([x * factor, x**2, x**3 * factor, x**4], -1)
+
+
+@functools.lru_cache
+def cached_centres():
+    return torch.linspace(-1, 1, 4)
+
+
+TRAPS = {
+    "a number equal to the width": lambda: Powers(lambda m, x: stacked(x) / 128, 128),
+    "the batch size in polynomials": lambda: Powers(lambda m, x: stacked(x) / x.shape[0]),
+    "the batch size in waves": lambda: Powers(lambda m, x: (x[..., None] * m.orders / x.shape[0]).cos()),
+    "rounding": lambda: Powers(
+        lambda m, x: ((x[..., None] * m.orders).cos() * 3).to(torch.int32).float() + x[..., None]
+    ),
+    "a mask for each input": lambda: Powers(lambda m, x: stacked(x, m.mask)),
+    "a margin": lambda: Powers(lambda m, x: (-(((x[..., None] - m.orders).abs() + m.margin) ** 2)).exp()),
+    "cached centres": lambda: Powers(lambda m, x: (-((x[..., None] - cached_centres()) ** 2)).exp()),
+}
+
+
+@pytest.mark.parametrize("build", TRAPS.values(), ids=TRAPS)
+@pytest.mark.filterwarnings("ignore:accelerate found", "ignore:an accelerated")
+def test_what_a_probe_could_miss(build, backend):
+    original = copy.deepcopy(model := build())
+    accelerate(model)
+    for layer in (model, original):
+        layer.mask[0], layer.margin.data = False, torch.tensor(0.5)
+    assert_same(model, original, torch.rand(11, model.in_features))
+
+
+def test_the_caller_can_do_what_it_could_before(backend, monkeypatch):
+    def keeping(self, x):
+        self.kept = (x[..., None] * self.orders).cos()
+        return self.kept
+
+    (_, model), x = pair(lambda: Powers(keeping)), torch.rand(5, 4, requires_grad=True)
+    assert torch.autograd.grad(model(x).sum(), model.kept)[0].any()
+    original, model = pair(lambda: FastKANStandIn(4, 4, norm=False, base=False))
+    assert_same(model, original, x, lambda layer, x: (hidden := x * 1).add_(layer(hidden)))
+    monkeypatch.setattr(FastKANStandIn, "forward", lambda self, x: 2 * own(self, x))
+    assert_same(model, original, x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:Lazy modules")
+@pytest.mark.parametrize("with_examples", [False, True])
+def test_other_kinds_of_module_around_the_layers(with_examples, backend):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.scripted, self.lazy = FastKANStandIn(4, 3), torch.jit.script(nn.Tanh()), nn.LazyLinear(2)
+            self.register_buffer("links", torch.eye(5).to_sparse())
+            self.history = []
+
+        def forward(self, x):
+            self.history.append(len(x))
+            y = self.lazy(self.scripted(self.links @ self.layer(x.requires_grad_())))
+            return torch.autograd.grad(y.sum(), x)[0]
+
+    model = Model()
+    assert accelerate(model, torch.rand(5, 4) if with_examples else None).swapped == ["layer"] and not model.history
+    assert model(torch.rand(5, 4)).shape == (5, 4) and model.lazy.in_features == 3

@@ -65,6 +65,6 @@ def test_a_loader_that_builds_on_meta_and_sets_tensors_itself():
     with pytest.raises(ValueError, match="call reset_parameters"):
         head(x)
     head.reset_parameters()
-    y, again = head(x), loaded(head.state_dict())
+    y, again = head(x), loaded({**head.state_dict(), "grid_evidence": head.grid_evidence})
     again(100 * x)
     assert y.isfinite().all() and torch.equal(again(x), y)

@@ -113,7 +113,7 @@ def _obstacle(layer: nn.Module, history: _History, args: tuple[Any, ...], kwargs
     inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
     if any(x.is_nested or x.layout != torch.strided or not x.numel() for x in inputs):
         return ""
-    if not all(modes.has_values(parameter) or not parameter.numel() for parameter in layer.parameters()):
+    if any(nn.parameter.is_lazy(x) or (x.numel() and not modes.has_values(x)) for x in layer.parameters()):
         return "its parameters are on the meta device, sharded or not initialised"
     if any(map(modes.is_captured, inputs)):
         return "it was not called like this before the CUDA graph's capture began"

@@ -5,7 +5,9 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
 from ..basis_layer import BasisLayer
@@ -66,7 +68,10 @@ def accelerate(model: nn.Module, example_inputs: examples.Examples | None = None
 
 def _is_candidate(module: nn.Module) -> bool:
     """It has weights, and it or a module inside it has code from neither torch nor this package."""
-    homes = {inner: getattr(type(inner).forward, "__module__", None) or "" for inner in module.modules()}
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
+    in_python = [inner for inner in module.modules() if not isinstance(inner, torch.jit.ScriptModule)]
+    homes = {inner: getattr(type(inner).forward, "__module__", None) or "" for inner in in_python}
     foreign = [inner for inner, home in homes.items() if not home.startswith(("torch.", "pukan_triton."))]
     is_callable = type(module).forward is not nn.Module.forward and not isinstance(module, BasisLayer)
     is_wrapper = module not in foreign and not isinstance(module, nn.Sequential)
@@ -75,31 +80,34 @@ def _is_candidate(module: nn.Module) -> bool:
 
 def _looks_like_a_kan(module: nn.Module) -> bool:
     """By its name, or by a weight for each edge and feature. It decides only whether a skipped module is listed."""
-    has_edges = any(x.dim() == 3 and min(x.shape) > 1 for x in module.parameters(recurse=False))
+    has_edges = any(x.dim() == 3 and min(x.shape) > 1 for x in module.parameters(recurse=False) if not is_lazy(x))
     return has_edges or any(_KAN_LIKE_NAME.search(kind.__name__) for kind in type(module).__mro__)
 
 
 def _best_plan(module: nn.Module, calls: Iterable[Call]) -> Any:
-    """That of the first call that the module's code accepts. A plan checks the class, so it is swapped meanwhile."""
+    """That of the first call that the module's code accepts."""
     from . import accelerated
 
-    before, original = type(module), accelerated.original_class(module)
-    try:
-        module.__class__ = before if _obstacle(module) else accelerated.accelerated_class(original)
-        for args, kwargs in calls:
-            accelerated.forget(module)
-            if (plan := accelerated.plan_for(module, original, args, kwargs)).has_run:
-                break
-    finally:
-        module.__class__ = before
+    for args, kwargs in calls:
+        accelerated.forget(module)
+        if (plan := accelerated.plan_for(module, accelerated.original_class(module), args, kwargs)).has_run:
+            break
     return plan
 
 
 def _obstacle(module: nn.Module) -> str | None:
     """Why a change of class would not do."""
+    from . import accelerated
+
     if "forward" in vars(module):
         return "its forward has been replaced on the instance"
-    return "it is parametrized, which takes a class of its own" if parametrize.is_parametrized(module) else None
+    if parametrize.is_parametrized(module):
+        return "it is parametrized, which takes a class of its own"
+    try:
+        accelerated.accelerated_class(accelerated.original_class(module))
+    except Exception as error:  # from a registry of subclasses, say
+        return f"its class refuses a subclass: {error}"
+    return None
 
 
 def _blank(original: type, reader: type) -> nn.Module:

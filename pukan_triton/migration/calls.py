@@ -1,6 +1,7 @@
 """How a model's modules are called: as seen on examples, or as guessed from their sizes."""
 
 import contextlib
+import copy
 import functools
 import re
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils._pytree import tree_map_only
 
 from ..modes import evaluating
@@ -42,35 +44,45 @@ def seen_calls(model: nn.Module, modules: list[nn.Module], batches: list[Batch])
     """Each module's first call, with tensors that have only the shape. The model's attributes and buffers are kept."""
     calls: dict[nn.Module, Call] = {}
 
-    def note(module: nn.Module, *call: Any) -> None:
-        calls.setdefault(module, tree_map_only(Tensor, lambda x: x.new_empty(()).expand(x.shape), call))
+    def hollow(x: Tensor) -> Tensor:
+        return torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape) if _is_dense(x) else x
 
-    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    def note(module: nn.Module, *call: Any) -> None:
+        calls.setdefault(module, tree_map_only(Tensor, hollow, call))
+
+    settled = [module for module in model.modules() if not isinstance(module, LazyModuleMixin | torch.jit.ScriptModule)]
+    holders: list[Any] = [holder for module in settled for holder in (vars(module), module._buffers)]
+    holders += [value for module in settled for value in vars(module).values() if type(value) is list]
+    contents = [copy.copy(holder) for holder in holders]
+    buffers = [(x, x.clone()) for module in settled for x in module.buffers(recurse=False) if _is_dense(x)]
     try:
-        with evaluating(model), torch.no_grad(), watching(modules, note):
+        with evaluating(model), watching(modules, note):
             for batch in batches:
                 model(*batch)
     finally:
-        for own, before in attributes:
-            own.clear()
-            own.update(before)
+        for holder, before in zip(holders, contents, strict=True):
+            holder.clear()
+            holder.extend(before) if isinstance(holder, list) else holder.update(before)
         for buffer, values in buffers:
             if not torch.equal(buffer, values):
                 buffer.data.copy_(values)
     return calls
 
 
+def _is_dense(x: Tensor) -> bool:
+    return not nn.parameter.is_lazy(x) and x.layout == torch.strided and not x.is_nested
+
+
 def guessed_calls(module: nn.Module) -> Iterator[Call]:
     """One tensor, of each likely shape in turn. A wrong guess costs only time, since every real call is checked."""
     named = [value for name, value in vars(module).items() if _WIDTH_NAME.match(name) and type(value) is int]
-    tensors = [*module.parameters(), *module.buffers()]
-    sizes = [x.shape[axis] for axis in (1, 0, 2) for x in tensors if x.dim() > axis and not nn.parameter.is_lazy(x)]
+    tensors = list(filter(_is_dense, [*module.parameters(), *module.buffers()]))
+    sizes = [x.shape[axis] for axis in (1, 0, 2) for x in tensors if x.dim() > axis]
     counts = [len(x) for x in tensors if not x.requires_grad and x.dim() == 1 and len(x) > 1]  # of centres, perhaps
     unflattened = [size // count for size in sizes[:1] for count in counts if size % count == 0]
     widths = list(dict.fromkeys(named or unflattened + sizes or [1]))[:_MOST_WIDTHS]
     is_convolution = any(hasattr(inner, "kernel_size") for inner in module.modules()) or any(
-        x.dim() > 3 for x in module.parameters()
+        x.dim() > 3 for x in tensors
     )
     like = next((x for x in tensors if x.is_floating_point()), torch.empty(0))
     for width in widths:

@@ -33,6 +33,7 @@ class _Line:
     centre: Any = 0.0
     offset: Any = 0.0
     is_scaled: bool = False
+    is_folded: bool = False  # by `abs`
     is_squared: bool = False  # from then on, `slope` is that of the line under the square
 
     def follow(self, step: Node, others: list[Any], is_first: bool) -> bool:
@@ -44,15 +45,16 @@ class _Line:
         if step.kwargs:
             return False
         if name == "abs":  # bumps are even anyway
-            self.is_scaled = True
+            self.is_folded = True
         elif name == "square" or (name, other, is_first) in (("pow", 2, True), ("mul", None, True)):
             was_squared, self.is_squared = self.is_squared, True
             return not was_squared
         elif name == "mul" or (name == "div" and is_first):
             factor = other if name == "mul" else other**-1.0
-            factor = abs(factor) ** 0.5 if self.is_squared else factor
+            if self.is_squared:  # a tensor that changes sign later makes no bump, and gives NaN
+                factor = (factor if isinstance(factor, Node) else abs(factor)) ** 0.5
             self.slope, self.offset, self.is_scaled = self.slope * factor, self.offset and self.offset * factor, True
-        elif name in ("add", "sub") and not self.is_squared:
+        elif name in ("add", "sub") and not (self.is_squared or self.is_folded):
             sign = -1.0 if name == "sub" and is_first else 1.0
             if name == "sub" and not is_first:
                 self.slope, self.offset = -1.0 * self.slope, -1.0 * self.offset
@@ -77,6 +79,8 @@ def as_waves_or_bumps(candidate: Candidate) -> Expansion | None:
         is_only_user = [user for user in candidate.region if last in user.operands] == [step]
         if not is_only_user or any(x.varies or step.shape != spread.shape for x in graph.nodes_in(others)):
             break
+        if line.is_squared:
+            others = [-1.0 * x if isinstance(x, Node) and candidate.value(x).max() < 0 else x for x in others]
         if not line.follow(step, [candidate.widened(x) for x in others], step.args[0] is last):
             break
         last = step

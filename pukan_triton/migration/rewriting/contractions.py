@@ -18,8 +18,8 @@ from ...grid.table import feature_dtype
 from . import graph, runtime
 from .axes import Axis, Dims, NoMatch, arranged, fixed, flat, new_dims, regrouped, size_of
 from .einsums import as_einsum
-from .graph import COPIES, SUMS, Node, call
-from .probing import Expansion
+from .graph import COPIES, LAYOUT, SUMS, Node, call
+from .probing import Expansion, origin
 
 _CONVOLUTIONS = {"conv1d": F.conv1d, "conv2d": F.conv2d, "conv3d": F.conv3d}
 _SCALINGS = {"mul", "div", "neg", "permute", "expand", *COPIES}
@@ -48,8 +48,10 @@ class Term:
 
 
 class Rewriter:
-    def __init__(self, expansions: list[Expansion], sizes: dict[Any, int]) -> None:
-        self.expansions, self._sizes = {found.node: found for found in expansions}, sizes
+    def __init__(self, expansions: list[Expansion], sizes: dict[Any, int], exposed: set[Node]) -> None:
+        """The caller can get at `exposed` nodes and ask for gradients in them, so nothing is fused across one."""
+        self.expansions = {found.node: found for found in expansions if found.node not in exposed}
+        self._sizes, self._exposed = sizes, exposed
         self.routes: dict[Node, str] = {}  # how each basis came to be served
 
     def fuse(self, node: Node) -> None:
@@ -86,23 +88,25 @@ class Rewriter:
         except NoMatch:
             return
         features = call(
-            runtime.features, arranged(found.z, frame, [rows, inputs]), *basis, found.count, found.node.dtype
+            runtime.features, arranged(_own_copy(found.z), frame, [rows, inputs]), *basis, found.count, found.node.dtype
         )
         features = arranged(features, [rows, inputs, dims[found.axis]], dims)
         self.routes.setdefault(found.node, "stored")
         found.node.become(graph.reshaped(call("contiguous", features, shape=features.shape), found.node.shape))
 
     def _reaches_a_basis(self, node: Node) -> bool:
-        linear = graph.ancestors(
-            [node], lambda step: step.name not in _LINEAR or step in self.expansions or not step.varies
-        )
+        def is_end(step: Node) -> bool:
+            return step.name not in _LINEAR or step in self.expansions or step in self._exposed or not step.varies
+
+        linear = graph.ancestors([node], is_end)
         return any(step in self.expansions for step in (node, *[x for step in linear for x in step.operands]))
 
     def _terms(self, term: Term) -> Iterator[Term]:
         """Beside a basis there may be a base branch. That is undone only as far as it is spread out and scaled."""
         node = term.source
         is_scaled = node.name in _SCALINGS | {"reshape"} and sum(operand.varies for operand in node.operands) == 1
-        if node not in self.expansions and (is_scaled or (node.name in _LINEAR and self._reaches_a_basis(node))):
+        is_closed = node in self.expansions or node in self._exposed
+        if not is_closed and (is_scaled or (node.name in _LINEAR and self._reaches_a_basis(node))):
             for piece in self._undone(term):
                 yield from self._terms(piece)
         else:
@@ -158,7 +162,7 @@ class Rewriter:
         if found.mix is not None:
             factors, features = (*factors, Factor(found.mix, [own := [Axis(found.basis_count)], features])), own
         frame = [*dims[: found.axis], *dims[found.axis + 1 :]]
-        return Term(found.z, frame, factors, term.scale), found, dims, features
+        return Term(_own_copy(found.z), frame, factors, term.scale), found, dims, features
 
     def _contracted(self, term: Term, result: Dims, node: Node) -> Node:
         given, (term, found, dims, features) = term, self._opened(term)
@@ -221,6 +225,12 @@ class Rewriter:
             parts.append(part)
         # `cat` makes a copy, so a backward pass is not upset by new knots.
         return parts[0] if len(parts) == 1 and not parts[0].sources else call(torch.cat, parts, -1), found.basis.name
+
+
+def _own_copy(z: Node) -> Node:
+    """Kernels save z for the backward pass. The layer's code did not, so its caller may write `x += layer(x)`."""
+    is_callers = origin(z, LAYOUT - {"clone"} | {"getitem", "item", "split", "chunk"}).is_input
+    return call("clone", z, shape=z.shape) if is_callers else z
 
 
 def _broadcast(operand: Node, dims: Dims) -> Dims:

@@ -3,9 +3,11 @@
 A size is an int, or a SymPy expression in the sizes of the call's inputs.
 """
 
+import functools
 import linecache
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -86,9 +88,6 @@ class Node:
 
     def __pow__(self, exponent: float) -> "Node":
         return _elementwise(operator.pow, self, exponent)
-
-    def __abs__(self) -> "Node":
-        return _elementwise("abs", self)
 
     __rmul__, __radd__ = __mul__, __add__
 
@@ -182,7 +181,7 @@ def rebuilt(node: Node, replacements: dict[Node, Node], sizes: dict[Any, int]) -
     """A copy of the node's computation with some nodes replaced, for inputs of these sizes."""
     new = dict(replacements)
     for old in ancestors([node], replacements.__contains__):
-        args, kwargs = mapped(lambda x: new[x] if isinstance(x, Node) else at(sizes, x), (old.args, old.kwargs))
+        args, kwargs = mapped(lambda x: new[x] if isinstance(x, Node) else x, _arguments_at(sizes, old))
         new[old] = old if old.name in ("source", "constant") else Node(old.name, old.function, args, kwargs)
     return new[node]
 
@@ -195,6 +194,27 @@ def at(sizes: dict[Any, int], value: Any) -> Any:
     return sizes.get(value, value) if type(value) is int else value
 
 
+def _shape_places(node: Node) -> range:
+    """Which of its arguments give a shape. The others are numbers to compute with."""
+    if node.name in ("ones", "zeros", "empty"):
+        return range(len(node.args))
+    return {"reshape": range(1, 2), "expand": range(1, 2), "full": range(1)}.get(node.name, range(0))
+
+
+def _arguments_at(sizes: dict[Any, int], node: Node) -> tuple[Any, dict[str, Any]]:
+    places, sized = _shape_places(node), functools.partial(at, sizes)
+    return tuple(mapped(sized, x) if index in places else x for index, x in enumerate(node.args)), node.kwargs
+
+
+def computes_with_a_size(node: Node) -> bool:
+    numbers = [x for index, x in enumerate(node.args) if index not in _shape_places(node)]
+    return any(isinstance(leaf, sympy.Basic) for leaf in leaves((numbers, node.kwargs)))
+
+
+def is_random(node: Node) -> bool:
+    return bool(re.search("dropout|rand|bernoulli|normal_?$|uniform|multinomial|gumbel|rrelu", node.name))
+
+
 def evaluate(node: Any, given: dict[Node, Tensor], sizes: dict[Any, int]) -> Tensor:
     """On the CPU, and with float64 for every floating type, so that only formulas are compared."""
 
@@ -203,11 +223,11 @@ def evaluate(node: Any, given: dict[Node, Tensor], sizes: dict[Any, int]) -> Ten
             return value.detach().cpu().double() if value.is_floating_point() else value.cpu()
         if isinstance(value, torch.dtype) and value.is_floating_point:
             return torch.float64
-        return torch.device("cpu") if isinstance(value, torch.device) else at(sizes, value)
+        return torch.device("cpu") if isinstance(value, torch.device) else value
 
     values = dict(given)
     for step in ancestors([node], given.__contains__):
-        args, kwargs = mapped(lambda x: values[x] if isinstance(x, Node) else exact(x), (step.args, step.kwargs))
+        args, kwargs = mapped(lambda x: values[x] if isinstance(x, Node) else exact(x), _arguments_at(sizes, step))
         if step.name in ("source", "constant"):
             values[step] = exact(step.tensor)
         elif isinstance(step.function, str):

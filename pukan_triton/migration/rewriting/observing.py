@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import gc
 import sys
 import types
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from .state import State, is_module_code, is_trusted
 
 _IMPURE_BUILTINS = {"print", "input", "open", "exec", "eval", "globals", "id", "breakpoint", "warn"}
 _PLAIN_OWNERS = (list, tuple, dict, set, frozenset, str, int, float, slice, Tensor)  # `State` sees their changes
+_INPUT_AND_OUTPUT = ("torch.serialization", "torch.distributed.", "torch.utils.tensorboard", "numpy.lib._npyio")
 _MODES = (torch.is_grad_enabled, torch.is_inference_mode_enabled)
 # Nothing that these call matters. The first two hold the arithmetic of symbolic sizes.
 _SEALED = ("torch.fx", "torch.SymInt", "numpy", "einops", "sympy", "importlib", __package__)
@@ -37,6 +39,18 @@ class Observer:
         finally:
             sys.setprofile(before)
 
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """The garbage collector waits, or its callbacks would be taken for the layer's code."""
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            with self.switched(on=True):
+                yield
+        finally:
+            if was_collecting:
+                gc.enable()
+
     def _on_event(self, frame: types.FrameType, event: str, function: Any) -> None:
         if self._sealed_frame is not None:
             if event == "return" and frame is self._sealed_frame:
@@ -54,6 +68,8 @@ class Observer:
 
     def _on_call(self, frame: types.FrameType, module: str) -> None:
         code = frame.f_code
+        if module.startswith(_INPUT_AND_OUTPUT):
+            raise Unsupported(f"its code calls {code.co_name}, which a recording would not repeat", lasting=True)
         if module == "torch" or module.startswith(_SEALED):
             self._sealed_frame = frame
         elif module.startswith("pukan_triton."):

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import re
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +23,7 @@ from .recognising import expansions
 from .recording import Recorder
 from .state import State, Store
 
-NO_BASIS = "its code does not expand its inputs in a basis and sum that against a weight"
+NO_BASIS = "no basis that is summed against a weight was found in its code"
 _LARGEST_TRIED = 65  # for a size of a probe
 
 
@@ -81,7 +80,7 @@ class _Planner:
                 self.result.has_basis = bool(reason or found)
             if not found:
                 raise Unsupported(reason or NO_BASIS)
-            inputs = self._rewrite(found, reason, outputs, stores)
+            inputs = self._rewrite(found, outputs, stores)
         except Unsupported as refusal:
             self.result.note, self.result.is_lasting = str(refusal), refusal.lasting
         if not self.result.is_lasting:
@@ -97,7 +96,7 @@ class _Planner:
                     stack.enter_context(torch.autocast(kind, dtype or None, bool(dtype), cache_enabled=False))
                 stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
                 stack.enter_context(_without_logged_errors())
-                with self.recorder.fake_mode, self.recorder, self.observer.switched(on=True):
+                with self.recorder.fake_mode, self.recorder, self.observer.watching():
                     outputs = forward(self.layer, *args, **kwargs)
         except Unsupported as refusal:
             failure = refusal
@@ -106,7 +105,7 @@ class _Planner:
             self.result.has_run = self.observer.refusal is not None
         changes = self.state.restore()
         stores = [change for change in changes if isinstance(change, Store)]
-        is_random = any(re.search("dropout|rand|bernoulli", node.name) for node in self.recorder.nodes)
+        is_random = any(map(graph.is_random, self.recorder.nodes))
         self.result.has_effects = bool(stores or self.recorder.changed or is_random)
         if first_failure := self.observer.refusal or failure:
             raise first_failure
@@ -142,9 +141,10 @@ class _Planner:
                     break
         self.sizes = dict(zip(self.recorder.names.values(), chosen, strict=True))
 
-    def _rewrite(self, found: list[Expansion], reason: str | None, outputs: Any, stores: list[Store]) -> list[str]:
+    def _rewrite(self, found: list[Expansion], outputs: Any, stores: list[Store]) -> list[str]:
         """Fill in the programs, and return the variables that they take."""
-        nodes, rewriter = self.recorder.nodes, Rewriter(found, self.sizes)
+        nodes, exposed = self.recorder.nodes, nodes_in((outputs, [store.value for store in stores]))
+        rewriter = Rewriter(found, self.sizes, set(exposed))
         outputs, stored = mapped(self.recorder.settled, (outputs, [store.value for store in stores]))
         effects = [
             call(setattr, Node("source", store.module), store.name, value)
@@ -159,7 +159,7 @@ class _Planner:
             if expansion.node in needed:
                 rewriter.store(expansion)
         if not rewriter.routes:
-            raise Unsupported(reason or "its polynomials are not summed against a weight directly")
+            raise Unsupported("its polynomials are not summed against a weight directly")
 
         for node in nodes:
             node.skip_needless_reshapes()
@@ -220,9 +220,13 @@ def _without_logged_errors() -> Iterator[None]:
 
 
 def _checked_tree(tree: Any) -> Any:
+    """It may hold only what a program can build again."""
     kinds = (torch.Tensor, torch.SymInt, torch.dtype, torch.device, bool, int, float, str, type(None))
-    if others := [leaf for leaf in graph.leaves(tree) if not isinstance(leaf, kinds)]:
-        raise Unsupported(f"its code returns or keeps a {type(others[0]).__name__}", lasting=True)
+    if type(tree) in (list, tuple, dict) or (isinstance(tree, tuple) and hasattr(tree, "_make")):
+        for branch in tree.values() if isinstance(tree, dict) else tree:
+            _checked_tree(branch)
+    elif not isinstance(tree, kinds):
+        raise Unsupported(f"its code returns or keeps a {type(tree).__name__}", lasting=True)
     return tree
 
 

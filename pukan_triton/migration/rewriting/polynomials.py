@@ -25,11 +25,13 @@ def as_polynomials(candidate: Candidate) -> Expansion | None:
     held, degree = [operand for operand in candidate.fixed if operand.sources], _degree(candidate) or 0
     if degree < 2 or (held and degree >= MAX_TERMS):
         return None
+    if held and not (candidate.names & JOINS and all(x.dtype.is_floating_point for y in held for x in y.sources)):
+        return None
     middle, rate = (0.5, 2.0) if _suits_the_unit_interval(candidate) else (0.0, 1.0)
     orders, frame = torch.arange(min(degree + 1, MAX_TERMS), dtype=torch.float64), candidate.z.shape
     angles = (orders + 0.5) * math.pi / len(orders)
     # One matrix must serve every input, whatever training does to the tensors of the recurrence.
-    given = {x: candidate.uniform(x.shape) for operand in held for x in operand.sources if x.dtype.is_floating_point}
+    given = {x: candidate.uniform(x.shape) for operand in held for x in operand.sources}
     from_values = candidate.constant(torch.outer(angles, orders).cos().inverse(), exact=True)
     for axis in reversed(range(len(frame) + 1)):
         values = _sampled(candidate, middle + angles.cos() / rate, axis)

@@ -46,7 +46,7 @@ def expansions(nodes: list[Node], sizes: dict[Any, int]) -> tuple[list[Expansion
             found.append(expansion)
             inside |= set(candidate.region)
         elif _looks_like_a_basis(candidate):
-            reason = "its basis is not made of B-splines, polynomials, sinusoids or a known bump"
+            reason = "its basis is not written as B-splines, polynomials, sinusoids or bumps of a known form"
             if candidate.is_trained:
                 reason = "its features have trained parameters, such as centres, widths or frequencies"
     return found, reason
@@ -69,6 +69,9 @@ def candidates(nodes: list[Node], sizes: dict[Any, int]) -> Iterator[Candidate]:
 
 def _recognised(candidate: Candidate) -> Expansion | None:
     """A large fixed size makes a probe slow. Most code takes a small one in its place, and the rest raises."""
+    steps = [*candidate.region, *ancestors(candidate.fixed)]
+    if any(map(graph.computes_with_a_size, steps)) or any(map(graph.is_random, steps)):  # no probe stands for those
+        return None
     held = {size for operand in candidate.fixed for source in operand.sources for size in source.shape}
     large = {size for size in candidate.shape(candidate.z.shape) if size >= _LARGE} - held - {candidate.count}
     for sizes in ({**candidate.sizes, **dict.fromkeys(large, 9)}, candidate.sizes):

@@ -51,6 +51,7 @@ class Recorder(TorchFunctionMode):
         self.names: dict[str, Any] = {}  # the same as SymPy's symbols
         self.changed: list[Node] = []  # sources that are changed in place
         self.reads_requires_grad = False
+        self._sources: list[tuple[Tensor, Node]] = []
         self._fakes: dict[int, Tensor] = {}  # of the real tensors
         self._current: dict[int, tuple[Tensor, Node | None]] = {}  # each fake's value. None once a view changed it
 
@@ -104,7 +105,7 @@ class Recorder(TorchFunctionMode):
                 f"{variable}.shape == {tuple(shape)} and {variable}.requires_grad == {tensor.requires_grad}"
             )
         fake = torch.empty(shape, dtype=tensor.dtype, device=tensor.device, requires_grad=tensor.requires_grad)
-        self._name(fake, Node("source", variable, is_input=is_input, tensor=tensor))
+        self._sources.append((fake, self._name(fake, Node("source", variable, is_input=is_input, tensor=tensor))))
         return fake
 
     def _size_of_input(self, path: str, size: int, axis: int) -> Any:
@@ -168,10 +169,10 @@ class Recorder(TorchFunctionMode):
         if not written or written[0] is not first:
             raise Unsupported(f"its code uses {node.name} in place")
         target, name = node.args[0], node.name.removesuffix("_")
-        for key, (fake, value) in self._current.items():
-            if fake.untyped_storage()._cdata == first.untyped_storage()._cdata:
+        for key, (fake, _) in self._current.items():
+            if _shares_memory(fake, first):
                 self._current[key] = fake, None
-                self.changed += [value] if value is not None and value.name == "source" else []
+        self.changed += [source for fake, source in self._sources if _shares_memory(fake, first)]
         if target.name == "source":
             node.name = "change"
         elif name == "setitem":
@@ -204,7 +205,7 @@ class Recorder(TorchFunctionMode):
         if node.name == "expand" or (node.name == "repeat" and all(old in (1, new) for old, new in pairs)):
             return Node("expand", "expand", (first, shape))
         if node.name == "to" and not node.kwargs.keys() & {"memory_format", "copy"}:
-            return Node("to", "to", (first,), kind)
+            return Node("to" if result.is_floating_point() else "rounding", "to", (first,), kind)
         if node.name == "permute":
             sizes = range(2, 2 + len(shape))
             moved = function(torch.empty(*sizes, device="meta"), *node.args[1:], **node.kwargs) if shape else result
@@ -244,6 +245,10 @@ def _canonical(function: Any, args: Any) -> tuple[str, Callable | str, Any]:
         return "pow", operator.pow if len(args) == 2 else function, args
     is_method = getattr(Tensor, spelling, None) is function or hasattr(function, "__objclass__")
     return _NAMES.get(spelling, spelling), spelling if is_method else function, args
+
+
+def _shares_memory(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage()._cdata == b.untyped_storage()._cdata
 
 
 def _is_basic(index: Any) -> bool:

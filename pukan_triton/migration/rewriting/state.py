@@ -68,7 +68,8 @@ class State:
         self._see("args", args, is_input=True)
         self._see("kwargs", kwargs, is_input=True)
         self._see("layer", self._layer)
-        self._see(self.source.name(forward), forward)
+        owner = next(kind for kind in type(self._layer).__mro__ if getattr(kind, "forward", None) is forward)
+        self._see(f"{self.source.name(owner)}.forward", forward)
 
     def require(self, condition: str) -> None:
         self.source.lines.append(f"if not ({condition}): return None")
@@ -114,7 +115,7 @@ class State:
             self.require(f"{variable} is {self.source.name(value)}")
         elif isinstance(value, types.FunctionType):
             self.require(f"{variable}.__code__ is {self.source.name(value.__code__)}")
-        elif not isinstance(value, types.MethodType):
+        elif not isinstance(value, types.MethodType) and value is not self._layer:  # plans are kept by its class
             self.require(f"type({variable}) is {self.source.name(type(value))}")
         self._see_inside(variable, value, is_input)
 
@@ -135,6 +136,8 @@ class State:
         elif isinstance(value, types.FunctionType):
             self._see_function(variable, value)
         elif parts := _parts(value):
+            if hasattr(type(value), "cache_info"):
+                self._keep_fakes_out(value)
             for name in parts:
                 self._see(f"{variable}.{name}", getattr(value, name))
         elif hasattr(value, "__dict__") or hasattr(value, "__slots__"):
@@ -237,6 +240,16 @@ class State:
                 container.clear()
                 (container.extend if isinstance(container, list) else container.update)(copy)
                 yield f"a {type(container).__name__}"
+
+        self._undo.append(undo)
+
+    def _keep_fakes_out(self, cached: Any) -> None:
+        misses = cached.cache_info().misses
+
+        def undo() -> Iterable[str]:
+            if cached.cache_info().misses != misses:
+                cached.cache_clear()
+            return ()
 
         self._undo.append(undo)
 
