@@ -42,6 +42,8 @@ def as_einsum(node: Node) -> tuple[list[Node], list[list[Any]], list[Any], Any]:
             raise NoMatch
         labels = [result[len(result) - len(operand.shape) :] for operand in operands]
         numbers = [x for x in node.args if not isinstance(x, Node)] if node.name in ("mul", "div") else []
+        if not all(isinstance(number, int | float) for number in numbers):  # such as the batch size
+            raise NoMatch
         scale = -1 if node.name == "neg" else 1 if not numbers else numbers[0] if node.name == "mul" else 1 / numbers[0]
     if any(len(set(own)) < len(own) for own in labels):
         raise NoMatch

@@ -83,6 +83,10 @@ class _Planner:
             inputs = self._rewrite(found, outputs, stores)
         except Unsupported as refusal:
             self.result.note, self.result.is_lasting = str(refusal), refusal.lasting
+        except Exception as error:  # a graph can hold any operation, and the layer's own code is always right
+            self.result = Plan(
+                self.result.gather, note=f"rewriting it raised {error!r}", has_basis=True, is_lasting=True
+            )
         if not self.result.is_lasting:
             self.result.gather = self._gather(inputs)
         return self.result
