@@ -70,7 +70,6 @@ def accelerated_class(original: Any) -> type:
         return result
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-
         return blank, (original,), self.__getstate__()
 
     members = {

@@ -23,7 +23,7 @@ from .recognising import expansions
 from .recording import Recorder
 from .state import State, Store
 
-NO_BASIS = "no basis that is summed against a weight was found in its code"
+_NO_BASIS = "no basis that is summed against a weight was found in its code"
 _LARGEST_TRIED = 65  # for a size of a probe
 
 
@@ -79,7 +79,7 @@ class _Planner:
                 found, reason = expansions(self.recorder.nodes, self.sizes)
                 self.result.has_basis = bool(reason or found)
             if not found:
-                raise Unsupported(reason or NO_BASIS)
+                raise Unsupported(reason or _NO_BASIS)
             inputs = self._rewrite(found, outputs, stores)
         except Unsupported as refusal:
             self.result.note, self.result.is_lasting = str(refusal), refusal.lasting

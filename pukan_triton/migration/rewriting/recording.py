@@ -38,6 +38,11 @@ _LONGEST_RUN = 400  # of operations with no sum among them. Recording takes a mi
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
+class _FakeMode(FakeTensorMode):
+    # With no GPU, torch 2.11 would register a stand-in for CUDA that dies with the thread, and crash on its next use.
+    avoid_device_init = False
+
+
 class Recorder(TorchFunctionMode):
     """The code is handed the real tensors, and each is exchanged for its fake as an operation takes it."""
 
@@ -45,7 +50,7 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.observer, self.state, self._fixed_sizes = observer, observer.state, fixed_sizes
         self.shapes = ShapeEnv(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-        self.fake_mode = FakeTensorMode(shape_env=self.shapes, allow_fallback_kernels=False)
+        self.fake_mode = _FakeMode(shape_env=self.shapes, allow_fallback_kernels=False)
         self.nodes: list[Node] = []
         self.symbols: dict[str, Any] = {}  # by the expression that reads each from the inputs
         self.names: dict[str, Any] = {}  # the same as SymPy's symbols

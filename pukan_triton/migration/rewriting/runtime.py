@@ -17,6 +17,7 @@ def contracted(z: Tensor, weight: Tensor, knots: Any, basis: str | None, dtype: 
     """(rows, O), from z (rows, I) and a weight (O, I, G); or with no basis, a weight (O, I)."""
     if basis is None:
         return _in_dtype(dtype, F.linear, z, weight)
+    weight = weight.contiguous()  # once here, and not in both passes
     return _in_dtype(dtype, ops.apply, z, weight, GridTable(knots, KNOTTED[basis], weight.shape[2]), "auto")
 
 
