@@ -12,8 +12,8 @@ import torch
 from pukan_triton.back_ends import NAMES
 from pukan_triton.bases import BASES
 
+from . import convolutions, races, report
 from . import derivative_races as pde
-from . import races, report
 from .measure import Race, measure
 from .races import GPU_SHAPES, SHAPES, Settings, Shape
 from .stand_ins import EfficientKANStandIn, FastKANStandIn
@@ -35,6 +35,7 @@ def catalogue(device: torch.device) -> dict[str, list[Heat]]:
     heats["orders"].append(partial(pde.order_races, "plate", POINTS[0]))  # at more, the baseline runs out of memory
     heats["transforms"] = [partial(pde.transform_races, n) for n in POINTS]
     heats["derivatives"] = [heat for name in ("wrapped", "laplacian", "orders", "transforms") for heat in heats[name]]
+    heats["convolutions"] = [partial(convolutions.convolution_races, stack) for stack in convolutions.STACKS]
     heats["swap"] = [
         partial(races.swap_races, name, layer, *size)
         for name, layer in (("FastKAN", FastKANStandIn), ("efficient-kan", EfficientKANStandIn))
