@@ -83,9 +83,7 @@ class BasisLayer(GridModule):
         ops.check_input(x, self.in_features)
 
     def _like_a_layers_weight(self) -> Tensor:
-        return (
-            self.weight.new_empty(()).expand(1, self.in_features, self.num_centers) if self.kernel_size else self.weight
-        )
+        return ops.weight_like(self.weight, self.in_features, self.num_centers) if self.kernel_size else self.weight
 
     def backend_for(self, x: Tensor) -> str:
         """The name of the back end that a call on x would use."""

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from . import hosts, ops
 from .basis_layer import BasisLayer
+from .functional import activated
 from .grid.settings import checked_count
 from .layer import PUKANLayer
 from .ops.dispatch import MAX_FEATURES
@@ -81,8 +82,8 @@ class PUKANConv(BasisLayer):
             images, padding = F.pad(images, self._sides(), self.padding_mode), 0
         geometry = self.stride, padding, self.dilation, self.groups
         y = ops.convolve(images, self.weight, grid, self.backend, *geometry)
-        if (activation := self.base_activation) is not None and self.base_weight is not None:
-            base = activation(images.clone() if getattr(activation, "inplace", False) else images)
+        if self.base_activation is not None and self.base_weight is not None:
+            base = activated(self.base_activation, images)
             y = y + (F.conv1d, F.conv2d, F.conv3d)[self.rank - 1](base, self.base_weight, self.bias, *geometry)
         elif self.bias is not None:
             y = y + self.bias.to(y.dtype).view(-1, *[1] * self.rank)

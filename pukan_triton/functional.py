@@ -26,10 +26,15 @@ def formula(
     """A whole layer: edges(norm(x)) + base_weight @ activation(x) + bias."""
     y = edges(x if norm is None else norm(x))
     if activation is not None and base_weight is not None:
-        return F.linear(activation(x.clone() if getattr(activation, "inplace", False) else x), base_weight, bias) + y
+        return F.linear(activated(activation, x), base_weight, bias) + y
     if bias is not None and y.is_nested:  # these do not broadcast
         return torch.nested.as_nested_tensor([rows + bias.to(y.dtype) for rows in y.unbind()])
     return y if bias is None else y + bias.to(y.dtype)
+
+
+def activated(activation: Callable, x: Tensor) -> Tensor:
+    """activation(x), leaving x as it is."""
+    return activation(x.clone() if getattr(activation, "inplace", False) else x)
 
 
 def pukan(

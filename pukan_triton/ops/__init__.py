@@ -2,7 +2,17 @@
 
 from .autograd import forward, gradients
 from .convolution import convolve
-from .dispatch import StandIn, apply, apply_terms, as_data, backend_for, check_input, checked_call, features
+from .dispatch import (
+    StandIn,
+    apply,
+    apply_terms,
+    as_data,
+    backend_for,
+    check_input,
+    checked_call,
+    features,
+    weight_like,
+)
 
 __all__ = [
     "StandIn",
@@ -16,4 +26,5 @@ __all__ = [
     "features",
     "forward",
     "gradients",
+    "weight_like",
 ]

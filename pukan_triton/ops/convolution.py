@@ -13,9 +13,10 @@ from torch import Tensor
 
 from .. import back_ends, modes
 from ..back_ends.protocol import PLAIN, Wanted
-from ..grid import GridTable, table
+from ..grid import GridTable
 from . import autograd, dispatch
 from .calls import Call
+from .registered import call_from
 
 _CHUNK_ON_CPU, _CHUNK_ON_DEVICE = 2**21, 2**26  # features at a time, but always a whole image's
 _FOR_X = Wanted(x=True, weight=False, s=False)
@@ -58,7 +59,7 @@ def convolve(
 
 
 def _convolve(x: Tensor, weight: Tensor, grid: GridTable, backend: str, geometry: Geometry) -> Tensor:
-    pixels, like = x.movedim(1, -1), weight.new_empty(()).expand(1, x.shape[1], weight.shape[2])  # a layer's weight
+    pixels, like = x.movedim(1, -1), dispatch.weight_like(weight, x.shape[1], weight.shape[2])
     mode = modes.current(x, weight, grid.values)
     if mode == "plain ops" or not x.numel():
         return _on_features(dispatch.features(pixels, like, grid, backend), weight, geometry).contiguous()
@@ -74,8 +75,7 @@ def _on_features(features: Tensor, weight: Tensor, geometry: Geometry) -> Tensor
 
 
 def _opened(weight: Tensor, values: Tensor, basis: str, backend: str, *geometry: Any) -> tuple[Call, Geometry]:
-    grid = table.resolved(values, basis, weight.shape[2])
-    return Call(backend, back_ends.load(backend).KERNEL_ORDERS, grid, PLAIN), Geometry(*geometry)
+    return call_from(weight, values, basis, backend, list(*PLAIN)), Geometry(*geometry)
 
 
 def _chunks(x: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -111,11 +111,8 @@ def _empty_output(x: Tensor, weight: Tensor, *settings: Any) -> Tensor:
 
 
 def _forward(x: Tensor, weight: Tensor, *settings: Any) -> Tensor:
-    (call, geometry), y, weight = (
-        _opened(weight, *settings),
-        _empty_output(x, weight, *settings),
-        _channels_last(weight),
-    )
+    (call, geometry), y = _opened(weight, *settings), _empty_output(x, weight, *settings)
+    weight = _channels_last(weight)
     with modes.without_autocast(x):
         for images, rows, features in _chunks(x, weight):
             _expand(rows, call, features)

@@ -66,6 +66,11 @@ def features(x: Tensor, weight: Tensor, grid: GridTable, backend: str, order: in
     return autograd.features(x.reshape(-1, x.shape[-1]), call, dtype).view(*x.shape, grid.num_centers)
 
 
+def weight_like(like: Tensor, inputs: int, centres: int) -> Tensor:
+    """A layer's weight with no values, for calls that take only its sizes, dtype and device."""
+    return like.new_empty(()).expand(1, inputs, centres)
+
+
 def backend_for(x: Tensor, weight: Tensor, grid: GridTable, backend: str) -> str:
     call, _ = checked_call(x, weight, grid, PLAIN, backend)
     return back_ends.FALLBACK if mode_of(call, False, x, weight, warn=False) == "plain ops" else call.backend

@@ -35,7 +35,7 @@ def convolved(z: Tensor, weight: Tensor, knots: Tensor, basis: str, dtype: torch
 
 
 def features(z: Tensor, knots: Tensor, basis: str, count: int, dtype: torch.dtype) -> Tensor:
-    like = knots.new_empty(()).expand(1, z.shape[1], count)
+    like = ops.weight_like(knots, z.shape[1], count)
     return _in_dtype(dtype, ops.features, z, like, GridTable(knots, KNOTTED[basis], count), "auto")
 
 
