@@ -120,6 +120,7 @@ template <class T>
 void evaluate_polynomials(const Plan& plan, const T* knots, const T* x, Index rows, Features<T> out) {
   const T middle = knots[0], rate = knots[1], *coefficients = knots + 2;
   const Index count = plan.centres, terms = (plan.knots - 2) / count;
+  const bool in_powers = plan.constants[0];
   Vec<T> chebyshev[kMaxOrder + 1][kMaxTerms];  // by order of derivative
   for (Index r = 0; r < rows; r += kLanes<T>) {
     const Vec<T> u = (load(x + r) - middle) * rate;
@@ -128,7 +129,7 @@ void evaluate_polynomials(const Plan& plan, const T* knots, const T* x, Index ro
       own[0] = splat<T>(n == 0);
       for (Index k = 1; k < terms; ++k) {
         const Vec<T> raised = n ? u * own[k - 1] + n * rate * chebyshev[n - 1][k - 1] : u * own[k - 1];
-        own[k] = k > 1 ? 2 * raised - own[k - 2] : raised;
+        own[k] = k > 1 && !in_powers ? 2 * raised - own[k - 2] : raised;
       }
       for (Index g = 0; g < count; ++g) {
         Vec<T> sum = {};

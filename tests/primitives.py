@@ -81,6 +81,7 @@ KNOTTED = [
     Bumps(BASES["sech2"], 1e-3),
     WAVES,
     Polynomials(5),
+    Polynomials(4, in_powers=True),
 ]
 
 

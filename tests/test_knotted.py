@@ -52,12 +52,14 @@ def test_evenly_spaced_bumps_are_the_grids(name, guard):
     torch.testing.assert_close(derivatives(table, x), derivatives(table_of(grid, 1, x), x))
 
 
-def test_waves_and_polynomials_are_numpys():
+@pytest.mark.parametrize("kind", [np.polynomial.Chebyshev, np.polynomial.Polynomial])
+def test_waves_and_polynomials_are_numpys(kind):
     x = np.linspace(-2, 2, 50)
-    waves, polynomials = (knotted_table(basis, 1, 6) for basis in (WAVES, Polynomials(5)))
+    bases = WAVES, Polynomials(5, in_powers=kind is np.polynomial.Polynomial)
+    waves, polynomials = (knotted_table(basis, 1, 6) for basis in bases)
     rates, phases = math.tau * waves.values.double().numpy().reshape(2, 6)
     middle, rate, *coefficients = polynomials.values[0].tolist()
-    series = list(map(np.polynomial.Chebyshev, np.reshape(coefficients, (6, 5))))
+    series = list(map(kind, np.reshape(coefficients, (6, 5))))
     for n in range(4):
         expected = rates**n * np.sin(rates * x[:, None] + phases + n * math.pi / 2)
         np.testing.assert_allclose(derivatives(waves, torch.tensor(x))[n], expected, atol=1e-9)

@@ -104,16 +104,16 @@ class Waves(Knotted):
 
 
 class Polynomials(Knotted):
-    """Sums of the first `terms` Chebyshev polynomials of rate * (x - middle).
+    """Sums of the first `terms` Chebyshev polynomials, or powers, of rate * (x - middle).
 
     A row of knots holds the middle, the rate, and then each feature's coefficients.
     """
 
     family = "polynomial"
 
-    def __init__(self, terms: int) -> None:
-        super().__init__(f"polynomials of degree {terms - 1}")
-        self.terms = terms
+    def __init__(self, terms: int, in_powers: bool = False) -> None:
+        super().__init__(f"polynomials of degree {terms - 1}" + " in powers" * in_powers)
+        self.terms, self.in_powers, self.constants = terms, in_powers, (float(in_powers),)
 
     def row_length(self, count: int) -> int:
         return 2 + count * self.terms
@@ -125,7 +125,7 @@ class Polynomials(Knotted):
         for k in range(self.terms - 1):
             for n, own in enumerate(chebyshev):
                 raised = u * own[k] + n * rate * chebyshev[n - 1][k] if n else u * own[k]
-                own.append(2 * raised - own[k - 1] if k else raised)
+                own.append(2 * raised - own[k - 1] if k and not self.in_powers else raised)
         return [functools.reduce(torch.add, map(torch.mul, own, coefficients)) for own in chebyshev]
 
 

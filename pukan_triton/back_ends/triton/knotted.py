@@ -101,7 +101,8 @@ def wave(place, g, factor, K: tl.constexpr):
 
 @triton.jit
 def polynomial(place, g, factor, K: tl.constexpr):
-    """Clenshaw's recurrence, which sums the series from its last term."""
+    """Clenshaw's recurrence, which sums the series from its last term. For powers it is Horner's."""
+    IN_POWERS: tl.constexpr = K.CONSTANTS[0] != 0
     TERMS: tl.constexpr = (K.KNOTS - 2) // K.G
     rate, coefficients = tl.load(place.knots + 1), place.knots + 2 + g * TERMS
     u = (place.t - tl.load(place.knots)) * rate
@@ -110,9 +111,11 @@ def polynomial(place, g, factor, K: tl.constexpr):
         now = now + (0.0,)
     later = now
     for done in tl.static_range(TERMS):
-        twice = 1.0 if done == TERMS - 1 else 2.0
+        twice = 1.0 if IN_POWERS or done == TERMS - 1 else 2.0
         earlier = (tl.load(coefficients + (TERMS - 1 - done)) * factor + u * now[0] * twice - later[0],)
         for n in tl.static_range(1, K.ORDER + 1):
             earlier = earlier + ((u * now[n] + now[n - 1] * n) * twice - later[n],)
-        now, later = earlier, now
+        if not IN_POWERS:
+            later = now
+        now = earlier
     return times_gain(now, rate)
