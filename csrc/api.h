@@ -41,6 +41,12 @@ struct Tensors {
   const void *x, *table, *weight, *s, *v, *z;
   void *y, *features, *dx, *dweight, *ds;
   Index v_channel_stride, v_row_stride, v_output_stride;
+  const void *base_weight, *bias;  // see branch.h
+  void *dbase, *dbias;
+};
+
+struct LayerPlans {
+  Plan forward, parameter_gradients, all_gradients;
 };
 
 }  // namespace pukan
@@ -53,3 +59,8 @@ PUKAN_API int pukan_has_sizes(int plan, int tensors);
 PUKAN_API int pukan_family(const char* name);
 // Computes the results that are not null. Returns 0, or 1 when out of memory.
 PUKAN_API int pukan_run(const pukan::Plan*, const pukan::Tensors*);
+// The same for plain layers that feed one another. `ends` holds the first layer's x and dx, and the last one's y or v.
+// `addresses` lists, for one layer after another: the tables; then the weight, base weight and bias; then the hidden
+// outputs, which a forward call may leave null; and in a call with v, the gradients of those three parameters.
+PUKAN_API int pukan_run_stack(const pukan::LayerPlans*, pukan::Index count, const pukan::Tensors* ends,
+                              void* const* addresses);

@@ -37,15 +37,11 @@ class DenseGradients : public PackedBlock<T> {
       : PackedBlock<T>(shared),
         psi_(tile.most.inputs * G, tile.most.rows),
         z_(weight.data ? tile.most.inputs * G : 0, tile.most.rows),
-        v_(dweight.data ? tile.most.rows : 0, O),
-        v_transposed_(weight.data ? O : 0, tile.most.rows) {}
+        v_(dweight.data ? tile.most.rows : 0, O) {}
 
   void add_tile() {
     const Index rows = tile.rows.size(), depth = this->depth();
-    if (weight.data) {
-      tile.load_transposed(tile.v(0), v_transposed_, O);
-      multiply<T>(weight, v_transposed_, z_, depth, rows, O, false);
-    }
+    if (weight.data) multiply<T>(weight, tile.v_transposed(0), z_, depth, rows, O, false);
     for (Index i = 0; i < tile.inputs.size(); ++i) {
       tile.evaluate(i, psi_.from(i * G, 0));
       for (Index r = 0; weight.data && r < rows; r += kLanes<T>) {
@@ -60,7 +56,7 @@ class DenseGradients : public PackedBlock<T> {
 
  private:
   const Index G = tile.plan.centres, O = tile.plan.outputs;
-  Buffer<T> psi_, z_, v_, v_transposed_;  // z = transpose(weight) × v
+  Buffer<T> psi_, z_, v_;  // z = transpose(weight) × v
 };
 
 }  // namespace pukan

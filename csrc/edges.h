@@ -82,14 +82,12 @@ class EdgesGradients {
 
   explicit EdgesGradients(Tile<T>& tile)
       : tile_(tile),
-        v_(tile, tile.plan.channels),
         by_order_(tile, tile.plan.order + 1),
         dweight_(tile.tensors.dweight ? O : 0, tile.most.inputs * G) {}
 
   void begin_block() { std::fill_n(dweight_.data, dweight_.data ? O * dweight_.pitch : 0, T(0)); }
 
   void add_tile() {
-    for (Index c = 0; c < tile_.plan.channels; ++c) tile_.load_transposed(tile_.v(c), v_[c], O);
     for (Index i = 0; i < tile_.inputs.size(); ++i) {
       tile_.evaluate(i);
       if (tile_.tensors.dx || tile_.tensors.ds) input_grads(i);
@@ -112,7 +110,7 @@ class EdgesGradients {
       Vec<T> dx = {};
       for (Index t = 0; t < tile_.plan.term_count; ++t) {
         const auto [channel, order] = tile_.plan.terms[t];
-        const Matrix<T> v = v_[channel].from(0, r);
+        const Matrix<T> v = tile_.v_transposed(channel).from(0, r);
         if (for_x) dx += load(tile_.s(t, i) + r) * column_dots<T>(v, by_order_[order + 1].from(0, r), O);
         if (for_s) store(tile_.ds(t, i) + r, column_dots<T>(v, by_order_[order].from(0, r), O));
       }
@@ -125,17 +123,17 @@ class EdgesGradients {
     if (tile_.tensors.s) {
       by_order_.zero();
       for (Index t = 0; t < tile_.plan.term_count; ++t) {
-        by_order_.add_scaled(tile_.plan.terms[t].order, tile_.s(t, i), v_[tile_.plan.terms[t].channel]);
+        by_order_.add_scaled(tile_.plan.terms[t].order, tile_.s(t, i), tile_.v_transposed(tile_.plan.terms[t].channel));
       }
     }
-    add_dots<T>(tile_.tensors.s ? by_order_[orders_.begin] : v_[0], tile_.psi(orders_.begin), dweight_.from(0, i * G),
-                O, G, orders_.size() * tile_.padded_rows());
+    add_dots<T>(tile_.tensors.s ? by_order_[orders_.begin] : tile_.v_transposed(0), tile_.psi(orders_.begin),
+                dweight_.from(0, i * G), O, G, orders_.size() * tile_.padded_rows());
   }
 
   Tile<T>& tile_;
   const Index G = tile_.plan.centres, O = tile_.plan.outputs;
   const Range orders_ = term_orders(tile_.plan);
-  Panels<T> v_, by_order_;
+  Panels<T> by_order_;
   Buffer<T> dweight_;
 };
 

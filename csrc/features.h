@@ -12,6 +12,7 @@ struct Features {
   Matrix<T> psi[kMaxOrder + 1];  // by order: (window, rows)
   std::int32_t* first;           // the centre at which each row's window starts
   Matrix<T> totals;              // scratch, by order: (rows)
+  T* positions;                  // scratch: (rows)
 };
 
 template <class T>
@@ -78,15 +79,16 @@ void normalise(const Plan& plan, T gain, Index rows, Features<T> out) {
 
 // The stages are separate loops so that the latency of one vector's division hides behind the next vector's work.
 template <int Order, bool IsRatio, class T, class Profile>
-void evaluate_with(Profile profile, const Plan& plan, Domain<T> domain, T* x, Index rows, Features<T> out) {
+void evaluate_with(Profile profile, const Plan& plan, Domain<T> domain, const T* x, Index rows, Features<T> out) {
   const T last = plan.centres - 1, reach = plan.reach;
   const Index window = plan.window;
 
   for (Index r = 0; r < rows; r += kLanes<T>)
-    store(x + r, clamp((load(x + r) - domain.lo - domain.lo_tail) / domain.width * last, -reach, last + reach));
+    store(out.positions + r,
+          clamp((load(x + r) - domain.lo - domain.lo_tail) / domain.width * last, -reach, last + reach));
 
   for (Index r = 0; r < rows; r += kLanes<T>) {
-    const Vec<T> t = load(x + r);
+    const Vec<T> t = load(out.positions + r);
     Vec<T> g = {}, total[Order + 1] = {};
     if (window < plan.centres) {
       const Vec<T> start = t - (T(window) / 2 - 1);
@@ -120,9 +122,9 @@ PUKAN_INLINE void with_profile(const Plan& plan, Body&& body) {
   });
 }
 
-// One input's features up to plan.order, for `rows` values x padded to whole vectors. Overwrites x.
+// One input's features up to plan.order, for `rows` values x padded to whole vectors.
 template <class T>
-void evaluate(const Plan& plan, Domain<T> domain, T* x, Index rows, const Features<T>& out) {
+void evaluate(const Plan& plan, Domain<T> domain, const T* x, Index rows, const Features<T>& out) {
   with_profile<T>(plan, [&](auto order, auto profile) {
     with_constant<0, 1>(plan.normalize && plan.guard == 0, [&](auto is_ratio) {
       evaluate_with<decltype(order)::value, decltype(is_ratio)::value>(profile, plan, domain, x, rows, out);

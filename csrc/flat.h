@@ -63,11 +63,7 @@ class FlatGradients : public FlatBlock<T> {
 
  public:
   explicit FlatGradients(Tile<T>& tile)
-      : Block(tile),
-        v_(tile.most.rows, O),
-        v_transposed_(O, tile.most.rows),
-        z_(tile.most.rows, tile.most.inputs * G),
-        z_input_(G, tile.most.rows) {
+      : Block(tile), v_(tile.most.rows, O), z_(tile.most.rows, tile.most.inputs * G), z_input_(G, tile.most.rows) {
     std::fill_n(z_input_.data, G * z_input_.pitch, T(0));
   }
 
@@ -75,7 +71,6 @@ class FlatGradients : public FlatBlock<T> {
 
   void add_tile() {
     copy_padded(tile_.v(0), v_, rows(), O);
-    transpose<false, T>(v_, v_transposed_, rows(), O);
     Range{0, tile_.tensors.dx ? O : 0}.split(kStreams, [&](Range outputs) {
       product(v_.from(0, outputs.begin), tile_.weight(0).from(outputs.begin, 0), z_, rows(), outputs.size(),
               outputs.begin > 0);
@@ -93,7 +88,8 @@ class FlatGradients : public FlatBlock<T> {
   template <bool Add>
   void store_dweight(Matrix<T> to) const {
     Range{0, O}.split(kStreams, [&](Range outputs) {
-      product(v_transposed_.from(outputs.begin, 0), psi_, to.from(outputs.begin, 0), outputs.size(), rows(), Add);
+      product(tile_.v_transposed(0).from(outputs.begin, 0), psi_, to.from(outputs.begin, 0), outputs.size(), rows(),
+              Add);
     });
   }
 
@@ -112,7 +108,7 @@ class FlatGradients : public FlatBlock<T> {
     }
   }
 
-  Buffer<T> v_, v_transposed_, z_, z_input_;  // z = v × weight
+  Buffer<T> v_, z_, z_input_;  // z = v × weight
 };
 
 }  // namespace pukan

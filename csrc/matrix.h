@@ -25,6 +25,7 @@ struct Strided {
   Index pitch, step;
   Strided(const T* data, Index pitch, Index step = 1) : data(data), pitch(pitch), step(step) {}
   Strided(Matrix<T> matrix) : Strided(matrix.data, matrix.pitch) {}
+  Strided(Matrix<const T> matrix) : Strided(matrix.data, matrix.pitch) {}
   T at(Index row, Index column) const { return data[row * pitch + column * step]; }
   Strided from(Index row, Index column) const { return {data + row * pitch + column * step, pitch, step}; }
 };

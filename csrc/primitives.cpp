@@ -50,6 +50,10 @@ class PartialSums {
 
   T* part(Index index) const { return index == 0 || !result_ ? result_ : others_[index - 1]; }
 
+  void zero() const {
+    for (Index index = 0; result_ && index < parts_; ++index) std::fill_n(part(index), size_, T(0));
+  }
+
   void add_up(const Plan& plan, Index threads) const {
     if (parts_ == 1) return;
     const Index tasks = std::clamp<Index>(size_ * parts_ >> 16, 1, threads);
@@ -108,13 +112,63 @@ void run(const Plan& plan, const Tensors& tensors) {
     y.add_up(plan, threads);
   } else {
     const PartialSums<T> dweight(tensors.dweight, weight_size, row_parts);
+    const PartialSums<T> dbase(tensors.dbase, O * I, row_parts), dbias(tensors.dbias, O, row_parts);
+    dbase.zero(), dbias.zero();
     share([&](Range rows, Range inputs, Index row_part, Index) {
       constexpr std::array kPasses{gradient_pass<DenseGradients<T>, T>, gradient_pass<EdgesGradients<T>, T>,
                                    gradient_pass<BandGradients<T>, T>, gradient_pass<FlatGradients<T>, T>,
                                    gradient_pass<Stored<T>, T>};
-      kPasses[plan.route](plan, tensors, rows, inputs, dweight.part(row_part));
+      kPasses[plan.route](plan, tensors, rows, inputs,
+                          {dweight.part(row_part), dbase.part(row_part), dbias.part(row_part)});
     });
-    dweight.add_up(plan, threads);
+    for (const auto* sums : {&dweight, &dbase, &dbias}) sums->add_up(plan, threads);
+  }
+}
+
+// `addresses` is as in `pukan_run_stack`.
+template <class T>
+void run_stack(const LayerPlans* plans, Index count, const Tensors& ends, void* const* addresses) {
+  const auto tables = addresses, parameters = tables + count, hidden = parameters + 3 * count;
+  const auto gradients = hidden + count - 1;
+  const auto tensors_of = [&](Index layer, const void* x) {
+    Tensors tensors = ends;
+    if (layer > 0) tensors.x = x, tensors.x_row_stride = plans[layer].forward.inputs, tensors.x_input_stride = 1;
+    const auto own = parameters + 3 * layer;
+    tensors.table = tables[layer], tensors.weight = own[0], tensors.base_weight = own[1], tensors.bias = own[2];
+    return tensors;
+  };
+
+  // A layer reads one of these rows, and writes the other.
+  Index widest = 0;
+  for (Index layer = 1; layer < count; ++layer) widest = std::max(widest, plans[layer].forward.inputs);
+  const Buffer<T> scratch(count > 1 && (ends.v || !hidden[0]) ? std::min<Index>(2, count - 1) : 0, ends.rows * widest);
+
+  void* passed = nullptr;
+  for (Index layer = 0; ends.y && layer < count; ++layer) {
+    Tensors tensors = tensors_of(layer, passed);
+    if (layer < count - 1) tensors.y = passed = hidden[layer] ? hidden[layer] : scratch[layer % 2];
+    run<T>(plans[layer].forward, tensors);
+  }
+  for (Index layer = count - 1; ends.v && layer >= 0; --layer) {
+    Tensors tensors = tensors_of(layer, layer > 0 ? hidden[layer - 1] : nullptr);
+    if (passed) tensors.v = passed, tensors.v_row_stride = plans[layer].forward.outputs, tensors.v_output_stride = 1;
+    const auto own = gradients + 3 * layer;
+    tensors.dweight = own[0], tensors.dbase = own[1], tensors.dbias = own[2];
+    const bool for_x = ends.dx || std::any_of(gradients, own, [](void* wanted) { return wanted; });
+    if (layer > 0) tensors.dx = passed = for_x ? scratch[(layer - 1) % 2] : nullptr;
+    run<T>(for_x ? plans[layer].all_gradients : plans[layer].parameter_gradients, tensors);
+    if (!for_x) break;
+  }
+}
+
+// Calls body with a value of the plan's dtype, and returns the status.
+template <class Body>
+int in_dtype(const Plan& plan, Body body) {
+  try {
+    plan.is_double ? body(0.0) : body(0.0f);
+    return 0;
+  } catch (const std::bad_alloc&) {
+    return 1;
   }
 }
 
@@ -137,10 +191,11 @@ int pukan_family(const char* name) {
 }
 
 int pukan_run(const pukan::Plan* plan, const pukan::Tensors* tensors) {
-  try {
-    plan->is_double ? pukan::run<double>(*plan, *tensors) : pukan::run<float>(*plan, *tensors);
-    return 0;
-  } catch (const std::bad_alloc&) {
-    return 1;
-  }
+  return pukan::in_dtype(*plan, [&](auto zero) { pukan::run<decltype(zero)>(*plan, *tensors); });
+}
+
+int pukan_run_stack(const pukan::LayerPlans* plans, pukan::Index count, const pukan::Tensors* ends,
+                    void* const* addresses) {
+  return pukan::in_dtype(plans->forward,
+                         [&](auto zero) { pukan::run_stack<decltype(zero)>(plans, count, *ends, addresses); });
 }

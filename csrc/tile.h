@@ -1,6 +1,8 @@
 // A tile of rows by a block of inputs: its share of each tensor, with lanes along rows, and its features.
 #pragma once
 
+#include <optional>
+
 #include "knotted.h"
 
 namespace pukan {
@@ -44,7 +46,7 @@ class Tile {
         dx_(tensors.dx ? most.inputs : 0, most.rows),
         ds_(tensors.ds ? plan.term_count * most.inputs : 0, most.rows),
         psi_(plan.window, (plan.order + 1) * most.rows),
-        totals_(plan.order + 1, most.rows),
+        scratch_(plan.order + 2, most.rows),
         first_(1, most.rows) {
     if (!tensors.s) std::fill_n(s_.data, most.rows, T(1));
   }
@@ -52,6 +54,7 @@ class Tile {
   Index padded_rows() const { return round_up(rows.size(), kLanes<T>); }
 
   // These take an input's place in the block.
+  const T* x(Index i) const { return x_[i]; }
   const T* s(Index term, Index i) const { return s_[tensors.s ? term * most.inputs + i : 0]; }
   T* ds(Index term, Index i) const { return ds_[term * most.inputs + i]; }
   T* dx(Index i) const { return dx_[i]; }
@@ -64,13 +67,23 @@ class Tile {
     return Strided<T>{start, tensors.v_row_stride, tensors.v_output_stride}.from(rows.begin, 0);
   }
 
+  // (outputs, rows), made when it is first asked for.
+  Matrix<T> v_transposed(Index channel) {
+    if (!v_transposed_) v_transposed_.emplace(plan.outputs, plan.channels * most.rows);
+    for (Index c = 0; v_transposed_from_ != rows.begin && c < plan.channels; ++c) {
+      load_transposed(v(c), v_transposed_->from(0, c * most.rows), plan.outputs);
+    }
+    v_transposed_from_ = rows.begin;
+    return v_transposed_->from(0, channel * most.rows);
+  }
+
   // Of the input evaluated last. The orders lie side by side.
   Matrix<T> psi(Index order) const { return psi_.from(0, order * padded_rows()); }
   const std::int32_t* first() const { return first_.data; }
 
   void evaluate(Index i) { evaluate(i, psi(0)); }
   void evaluate(Index i, Matrix<T> values) {
-    Features<T> out{{values}, first_.data, totals_};
+    Features<T> out{{values}, first_.data, scratch_.from(1, 0), scratch_[0]};
     for (Index n = 1; n <= plan.order; ++n) out.psi[n] = psi(n);
     const T* table = static_cast<const T*>(tensors.table);
     if (plan.knots) return evaluate_knotted(plan, table + (inputs.begin + i) * plan.knots, x_[i], rows.size(), out);
@@ -105,8 +118,10 @@ class Tile {
   }
 
  private:
-  Buffer<T> x_, s_, dx_, ds_, psi_, totals_;
+  Buffer<T> x_, s_, dx_, ds_, psi_, scratch_;
   Buffer<std::int32_t> first_;
+  std::optional<Buffer<T>> v_transposed_;
+  Index v_transposed_from_ = -1;  // the first of its rows
 };
 
 // The weight for some inputs as (inputs * centres, outputs), padded with zeros to whole vectors.

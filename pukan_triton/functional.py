@@ -1,7 +1,7 @@
 """The layer as a function of its tensors."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,20 @@ def formula(
     return y if bias is None else y + bias.to(y.dtype)
 
 
+def stacked(x: Tensor, grids: Sequence[GridTable], parameters: Sequence[Any], backend: str) -> Tensor:
+    """Layers that feed one another, as one autograd node where the mode allows it.
+
+    `parameters` lists each layer's weight, the weight of its SiLU branch and its bias. The last two may be None.
+    """
+    if (y := ops.apply_stack(x, grids, parameters, backend)) is not None:
+        return y
+    for place, grid in enumerate(grids):
+        weight, base_weight, bias = parameters[3 * place : 3 * place + 3]
+        edges = functools.partial(ops.apply, weight=weight, grid=grid, backend=backend)
+        x = formula(x, None, edges, F.silu, base_weight, bias)
+    return x
+
+
 def activated(activation: Callable, x: Tensor) -> Tensor:
     """activation(x), leaving x as it is."""
     return activation(x.clone() if getattr(activation, "inplace", False) else x)
@@ -56,7 +70,7 @@ def pukan(
         raise ValueError(f"weight must be a tensor of shape (out, in, centres); got {getattr(weight, 'shape', weight)}")
     inputs, centres = modes.fixed(weight.shape[1]), modes.fixed(weight.shape[2])
     grid = Grid.create(inputs, centres, basis, scale, domain, normalize, guard)
-    return ops.apply(x, weight, table_of(grid, inputs, weight), back_ends.checked_name(backend))
+    return stacked(x, [table_of(grid, inputs, weight)], [weight, None, None], back_ends.checked_name(backend))
 
 
 def table_of(grid: Grid, inputs: int, like: Tensor) -> GridTable:

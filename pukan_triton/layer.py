@@ -1,12 +1,13 @@
 """The layer as a module."""
 
 import torch
-from torch import Tensor, fx
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
 
-from . import hosts, ops
+from . import hosts, modes, ops
 from .basis_layer import BasisLayer
 from .fitting.refining import refined
-from .functional import formula
+from .functional import formula, stacked
 
 
 class PUKANLayer(BasisLayer):
@@ -29,14 +30,25 @@ class PUKANLayer(BasisLayer):
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        if type(x) is not Tensor and isinstance(x, fx.Proxy):
+        if type(x) is Tensor:
+            if modes.current() == "eager" and (parameters := self._stackable_parameters()):
+                return stacked(x, [self.table_for_call(x)], parameters, self.backend)
+        elif isinstance(x, fx.Proxy):
             return hosts.recorded_whole(self, x)
         return formula(x, None, self._sum_edges, self.base_activation, self.base_weight, self.bias)
 
-    def _sum_edges(self, z: Tensor) -> Tensor:
+    def _stackable_parameters(self) -> tuple[Tensor, Tensor | None, Tensor | None] | None:
+        """As `stacked` takes them; or None if the base branch is not a plain SiLU."""
+        base_weight, activation = None, self.base_activation
+        if activation is F.silu or (type(activation) is nn.SiLU and modes.runs_only_forward(activation)):
+            base_weight = self.base_weight
+        elif activation is not None:
+            return None
         weight = self._parameters.get("weight")  # a tenth of the time of `self.weight`, and absent if parametrized
-        grid = self.table_for_call(z if type(z) is Tensor else ops.as_data(z))
-        return ops.apply(z, self.weight if weight is None else weight, grid, self.backend)
+        return self.weight if weight is None else weight, base_weight, self.bias
+
+    def _sum_edges(self, z: Tensor) -> Tensor:
+        return ops.apply(z, self.weight, self.table_for_call(ops.as_data(z)), self.backend)
 
     def kernel(self, x: Tensor, z: Tensor) -> Tensor:
         """K[n, m] = sum_i psi(x[n, i]) · psi(z[m, i]), for x (N, I) and z (M, I)."""

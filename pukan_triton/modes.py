@@ -236,6 +236,11 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(own or nn.modules.module._has_any_global_hook())
 
 
+def runs_only_forward(module: nn.Module) -> bool:
+    """Whether calling the module runs its class's `forward`, uncompiled, and nothing else."""
+    return not has_hooks(module) and "forward" not in module.__dict__ and module._compiled_call_impl is None
+
+
 def may_be_in_custom_function() -> bool:
     """Whether the `forward` of an autograd Function may be running. Unlike `no_grad`, it turns forward-mode AD off."""
     return not (torch.is_grad_enabled() if torch.compiler.is_dynamo_compiling() else torch._C._is_fwd_grad_enabled())

@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 
 from . import hosts, modes, ops, starts
 from .fitting.refining import refined
+from .functional import stacked
 from .grid import Domain
 from .grid.settings import checked_count
 from .layer import PUKANLayer
@@ -82,17 +83,15 @@ class PUKAN(nn.Module):
             if isinstance(x, fx.Proxy):
                 return hosts.recorded_whole(self, x)
             ops.check_input(x, self._layers[0].in_features)
-        *hidden, last = self.layers
         if modes.autocast_dtype(x) is None:
-            for layer in hidden:
-                x = layer(x)
-        elif hidden:
+            return _through(self._modules["layers"], x)  # a tenth of the time of `self.layers`
+        *hidden, last = self.layers
+        if hidden:
             # A hidden value is the next layer's position on its grid: bfloat16 is off by a tenth of a spacing.
             with modes.without_autocast(x):
                 if x.dtype in (torch.bfloat16, torch.float16):
                     x = x.to(self._layers[0].weight.dtype)
-                for layer in hidden:
-                    x = layer(x)
+                x = _through(hidden, x)
         return last(x)
 
     def fit_domain(self, x: Any) -> "PUKAN":
@@ -113,3 +112,25 @@ class PUKAN(nn.Module):
         """
         finer = refined(self._layers, num_centers, x, tolerance)
         return copy.deepcopy(self, {id(old): new for old, new in zip(self.layers, finer, strict=True)})
+
+
+def _through(layers: Any, x: Tensor) -> Tensor:
+    """Call the layers in turn. Where nothing could tell the difference, they run as one autograd node."""
+    if type(x) is Tensor and modes.current() == "eager":
+        grids, parameters, first = [], [], None
+        for layer in layers:
+            is_stock = type(layer) is PUKANLayer and modes.runs_only_forward(layer)
+            if not (is_stock and (own := layer._stackable_parameters())):
+                break
+            parameters += own
+            if first is None:
+                first = layer
+                continue
+            grids.append(layer.table_for_call())
+            if layer._watching or layer.backend != first.backend:  # a layer that watches has to see its input
+                break
+        else:
+            return x if first is None else stacked(x, [first.table_for_call(x), *grids], parameters, first.backend)
+    for layer in layers:
+        x = layer(x)
+    return x

@@ -7,7 +7,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when a kernel is defined
 
-from pukan_triton import back_ends
+from pukan_triton import back_ends, ops
 
 
 def pytest_addoption(parser):
@@ -62,6 +62,8 @@ def kernel_calls(backend, monkeypatch):
     """The arguments of each call that reaches the back end, by primitive."""
     calls = collections.defaultdict(list)
     module = back_ends.load(backend)
+    monkeypatch.setattr(module, "stack", lambda *args: None)  # its own would bypass the primitives
+    monkeypatch.setattr(ops.stack, "_prepared", {})
     for name in ("forward", "gradients", "expand", "contract"):
         primitive = getattr(module, name)
 

@@ -48,7 +48,7 @@ def test_no_basis_or_back_end_is_tested_by_name_outside_its_folder():
 
 def test_every_back_end_has_the_whole_protocol(backend):
     declared = {name for name in (*vars(Backend), *vars(Halves), *Backend.__annotations__) if name[0] != "_"}
-    assert len(declared) == 7 and declared <= set(dir(back_ends.load(backend)))
+    assert len(declared) == 8 and declared <= set(dir(back_ends.load(backend)))
 
 
 @pytest.mark.parametrize(("backend", "words"), [("native", "csrc/profiles.h"), ("triton", "triton/profiles.py")])

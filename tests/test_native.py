@@ -10,13 +10,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pukan_triton import PUKAN, PUKANLayer, ops
 from pukan_triton.back_ends import native, reference
-from pukan_triton.back_ends.native import fused, library, plans
+from pukan_triton.back_ends.native import fused, library, plans, stacks
 from pukan_triton.back_ends.protocol import PLAIN, Wanted
 from pukan_triton.bases import BASES
 from pukan_triton.functional import table_of
 from pukan_triton.grid import Grid
 
+from .accuracy import reference_twin, value_and_gradients
 from .primitives import ALL, KNOTTED, TERMS, assert_primitives_right, knotted_problem, operands, results
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
@@ -46,6 +48,8 @@ def taking(route):
     with (
         mock.patch.object(plans, "route_costs", lambda *args: {name: name != route for name in ROUTES}),
         mock.patch.object(fused, "plan", recorded),
+        mock.patch.object(stacks, "plan", recorded),
+        mock.patch.object(ops.stack, "_prepared", {}),
     ):
         yield
     assert taken == {route}
@@ -121,6 +125,34 @@ def test_any_share_among_threads(route, threads, rows, inputs, outputs, poisoned
     with taking(route), mock.patch.object(torch, "get_num_threads", lambda: threads):
         for terms in [PLAIN] if route in ("dense", "flat") else [PLAIN, TERMS[-1]]:
             assert_primitives_right("native", operands(grid, rows, inputs, outputs, terms, torch.float32), grid, terms)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("threads", [1, 7])
+@pytest.mark.parametrize(("rows", "widths"), [(4500, [2, 5, 3]), (5, [150, 40]), (70, [37, 130, 1, 20, 4])])
+def test_stacks_with_base_branches(route, threads, rows, widths, poisoned):
+    keywords = {"base_activation": torch.nn.SiLU(), "bias": True, "init": "fan_in"}
+    model = PUKAN(widths, 30, domain=(-2, 2), hidden_domain=(-4, 4), **keywords).double()
+    for layer in model.layers:
+        torch.nn.init.normal_(layer.bias)
+    x, v = torch.randn(widths[0], rows).double().T, torch.randn(widths[-1], rows).double().T
+    with taking(route), mock.patch.object(torch, "get_num_threads", lambda: threads):
+        got = value_and_gradients(model, x, v)
+        with torch.no_grad():
+            assert torch.equal(model(x), got[0])
+    torch.testing.assert_close(got, value_and_gradients(reference_twin(model), x, v), rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_base_branch_is_right_to_rounding_and_keeps_nan(dtype):
+    layer = PUKANLayer(1, 1, 2, domain=(0, 1), base_activation=torch.nn.SiLU(), dtype=dtype)
+    torch.nn.init.zeros_(layer.weight), torch.nn.init.ones_(layer.base_weight)
+    x = torch.cat([torch.linspace(-60, 60, 2001), torch.tensor([1e30, -1e30, math.nan])]).to(dtype).unsqueeze(1)
+    y, slope, *_ = value_and_gradients(layer, x, torch.ones_like(x))
+    rising, falling = x.double().sigmoid(), (-x.double()).sigmoid()
+    rounding = 4 * torch.finfo(dtype).eps * (1 + x.abs().clamp(max=60)) * rising  # of the exponent, too
+    assert ((y - x * rising).abs() <= rounding * x.abs())[:-1].all() and y[-1].isnan()
+    assert ((slope - rising * (1 + x * falling)).abs() <= rounding * (1 + (x * falling).abs()))[:-1].all()
 
 
 @seeded

@@ -17,7 +17,8 @@ The plain layer is the single term (0, 0) with s = None, meaning ones; its outpu
 The output and v have the weight's dtype, and s has x's. Features and sums are computed in float32 or better.
 """
 
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -50,6 +51,38 @@ class Halves(Protocol):
     ) -> tuple[Tensor | None, Tensor | None]: ...
 
 
+class Layer(NamedTuple):
+    """A whole plain layer: its output is `forward` + base_weight @ silu(x) + bias. The last two may be None."""
+
+    grid: GridTable
+    weight: Tensor
+    base_weight: Tensor | None
+    bias: Tensor | None
+
+
+class Stack(Protocol):
+    """Plain layers that feed one another, prepared for many calls with the same shapes, dtype and grid settings.
+
+    Parameters are contiguous, and come as one list: each layer's weight, base weight and bias, with None for an absent
+    one. Everything has one dtype, but for the grids.
+    """
+
+    def forward(
+        self, x: Tensor, grids: Sequence[GridTable], parameters: Sequence[Any], for_backward: bool
+    ) -> list[Tensor]:
+        """Each layer's output. Unless they are for a backward pass, it may leave out all but the last."""
+
+    def gradients(
+        self,
+        inputs: Sequence[Tensor],
+        grids: Sequence[GridTable],
+        parameters: Sequence[Any],
+        v: Tensor,
+        needs: Sequence[bool],
+    ) -> list[Tensor | None]:
+        """For x and then the parameters, where `needs` asks, from each layer's input and the last output's gradient."""
+
+
 class Backend(Halves, Protocol):
     """Inputs have any strides and at least one row. Results are new contiguous tensors, never views."""
 
@@ -67,6 +100,9 @@ class Backend(Halves, Protocol):
         self, x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, grid: GridTable, terms: Terms, wanted: Wanted
     ) -> Gradients:
         """The input and weight gradients, in one call so that they can share one evaluation of the features."""
+
+    def stack(self, layers: Sequence[Layer], row_bits: int) -> Stack | None:
+        """For layers like these, and row counts of that bit length. None leaves them to `forward` and `gradients`."""
 
 
 def channel_count(terms: Terms) -> int:

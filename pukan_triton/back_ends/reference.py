@@ -1,6 +1,7 @@
 """The layer in standard PyTorch ops: the definition, the tests' oracle and the fallback."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,17 @@ from ..bases import Knotted
 from ..bases.basis import Place
 from ..bases.gaussian import Gaussian
 from ..grid import GridTable, table
-from .protocol import REACH_IN_SCALES, REACH_OF_A_RATIO, Gradients, Terms, Wanted, channel_count, highest_order
+from .protocol import (
+    REACH_IN_SCALES,
+    REACH_OF_A_RATIO,
+    Gradients,
+    Layer,
+    Stack,
+    Terms,
+    Wanted,
+    channel_count,
+    highest_order,
+)
 
 KERNEL_ORDERS = 0
 _CHUNK = 2**21  # features at a time on the CPU, where each larger temporary is fresh memory from the system
@@ -25,6 +36,10 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 def rows_to_lower(weight_shape: tuple[int, ...], dtype: torch.dtype) -> int | None:
     return 0
+
+
+def stack(layers: Sequence[Layer], row_bits: int) -> Stack | None:
+    return None
 
 
 def features(x: Tensor, grid: GridTable, order: int = 0) -> list[Tensor]:

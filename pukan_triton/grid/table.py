@@ -130,6 +130,14 @@ def header_of(table: GridTable) -> Header:
     return header(table.values) if table.values.dim() == 1 else _knotted_header(table.basis)
 
 
+def settings_key(table: GridTable) -> tuple[Any, ...]:
+    """Equal for tables whose calls can share their checks and plans. It does not wait for a device."""
+    values, basis, num_centers = table
+    is_readable = type(values) is Tensor and values.is_cpu and values.dim() == 1
+    raw_header = _HEADER_BYTES[values.dtype].from_address(values.data_ptr()).raw if is_readable else None
+    return basis, num_centers, type(values), values.dtype, values.device, raw_header
+
+
 @functools.cache
 def _knotted_header(basis: Knotted) -> Header:
     return Header(basis, 1.0, basis.normalize, basis.guard, 1.0)

@@ -13,10 +13,12 @@ from .dispatch import (
     features,
     weight_like,
 )
+from .stack import apply_stack, layer_by_layer
 
 __all__ = [
     "StandIn",
     "apply",
+    "apply_stack",
     "apply_terms",
     "as_data",
     "backend_for",
@@ -26,5 +28,6 @@ __all__ = [
     "features",
     "forward",
     "gradients",
+    "layer_by_layer",
     "weight_like",
 ]

@@ -105,14 +105,14 @@ def _forward_tangent(call: Call, inputs: Tensors, changes: Tensors) -> Tensors:
     y = None if cweight is None else forward(x, cweight, s, call)
     if cx is not None or cs is not None:
         more = forward(x, weight, *_changed_factors(call, s, cx, cs))
-        y = _add(y, more.squeeze(0) if s is None else more)
+        y = add(y, more.squeeze(0) if s is None else more)
     return [y]
 
 
 def _gradients_tangent(wanted: Wanted, call: Call, inputs: Tensors, changes: Tensors) -> Tensors:
     (x, weight, s, _), cv = inputs, changes[3]
     along_v = (None, None, None) if cv is None else gradients(x, weight, s, cv, call, wanted)
-    return [_add(a, b) for a, b in zip(_changed_gradients(call, inputs, changes[:3], wanted), along_v, strict=True)]
+    return [add(a, b) for a, b in zip(_changed_gradients(call, inputs, changes[:3], wanted), along_v, strict=True)]
 
 
 def _changed_gradients(call: Call, inputs: Tensors, changes: Tensors, wanted: Wanted) -> Gradients:
@@ -127,7 +127,7 @@ def _changed_gradients(call: Call, inputs: Tensors, changes: Tensors, wanted: Wa
         ds = None if dfactors is None else cx * dfactors[: len(call.terms)]
     if cweight is not None:
         more_dx, _, more_ds = gradients(x, cweight, s, v, call, wanted._replace(weight=False))
-        dx, ds = _add(dx, more_dx), _add(ds, more_ds)
+        dx, ds = add(dx, more_dx), add(ds, more_ds)
     return dx, dweight, ds
 
 
@@ -150,7 +150,7 @@ def _features_tangent(dtype: torch.dtype, call: Call, inputs: Tensors, changes: 
     ]
 
 
-def _add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+def add(a: Tensor | None, b: Tensor | None) -> Tensor | None:
     return b if a is None else a if b is None else a + b
 
 
@@ -165,24 +165,22 @@ def _save(ctx: Any, call: Call, ask_engine: bool, *tensors: Any) -> None:
     """The grid table is held, not saved: DDP rewrites it with the same values at every forward, which autograd
     would take for a change."""
     ctx.save_for_backward(*tensors)
-    ctx.call, ctx.ask_engine, ctx.has_s = call, ask_engine, tensors[2] is not None
+    ctx.call, ctx.ask_engine = call, ask_engine
 
 
-def _needs(ctx: Any, x: Tensor, weight: Tensor, count: int) -> list[bool]:
-    """Which of the first `count` inputs the running backward pass needs a gradient for."""
-    needs = list(ctx.needs_input_grad[:count])
-    if ctx.ask_engine and (torch.is_grad_enabled() or x.shape[0] * weight.numel() > _WORTH_ASKING):
-        edges = iter(ctx.next_functions)  # one for each tensor, so none for s = None
-        for index in range(count):
-            if index != 2 or ctx.has_s:
-                node = next(edges)[0]
-                needs[index] = needs[index] and modes.engine_wants(node)
-    return needs
+def needs_now(ctx: Any, inputs: Tensors, ask_engine: bool = True) -> Sequence[bool]:
+    """Which of a node's first inputs, starting with x and a weight, the running backward pass needs a gradient for."""
+    needs = ctx.needs_input_grad[: len(inputs)]
+    if not (ask_engine and (torch.is_grad_enabled() or inputs[0].shape[0] * inputs[1].numel() > _WORTH_ASKING)):
+        return needs
+    edges = iter(ctx.next_functions)  # one for each tensor
+    nodes = [None if tensor is None else next(edges)[0] for tensor in inputs]
+    return [need and modes.engine_wants(node) for need, node in zip(needs, nodes, strict=True)]
 
 
 def _backward(rule: Callable, ctx: Any, grads: Tensors) -> Tensors:
     inputs = ctx.saved_tensors
-    return rule(ctx.call, inputs, _needs(ctx, inputs[0], inputs[1], len(inputs)), grads)
+    return rule(ctx.call, inputs, needs_now(ctx, inputs, ctx.ask_engine), grads)
 
 
 class _Forward(torch.autograd.Function):
@@ -272,7 +270,7 @@ class _Slopes(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         x, weight, v, *zeros = ctx.saved_tensors
-        need_x, need_weight, need_v = _needs(ctx, x, weight, 3)
+        need_x, need_weight, need_v = needs_now(ctx, (x, weight, v))
         if not (rises := [rise for rise, grad in enumerate(grads) if grad is not None]):
             return None, None, None, None, None
         s, call = _joined([grads[rise] for rise in rises]), ctx.call.raised(rises)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .. import ops
 from ..grid.module import GridModule
 from . import steps
 from .conditions import Condition, column_lengths, residuals_of, row_factors
@@ -29,7 +30,9 @@ class Marquardt:
     """Trains the model's parameters in place. `weights` has one entry for each column of each residual."""
 
     def __init__(self, model: nn.Module, sample: Sequence[Condition]) -> None:
-        self.model, residuals = model, residuals_of(model, sample)
+        self.model = model
+        with ops.layer_by_layer():
+            residuals = residuals_of(model, sample)
         self.linearisation = Linearisation(residuals, [p for p in model.parameters() if p.requires_grad])
         hidden = feeding_layers([use for residual in residuals for use in uses_in(residual)])
         self.outputs = set(self.linearisation.interleaved) - hidden
@@ -42,7 +45,8 @@ class Marquardt:
         self.damping: float | None = None  # relative to JᵀJ's trace
 
     def linearised(self, conditions: Sequence[Condition]) -> Linearised:
-        residuals = residuals_of(self.model, conditions)
+        with ops.layer_by_layer():
+            residuals = residuals_of(self.model, conditions)
         factors, blocks = row_factors(residuals, self.weights), self.linearisation.blocks(residuals)
         weighted = {p: Block(block.left * factors.view(-1, 1, 1), block.right) for p, block in blocks.items()}
         return Linearised(factors * precise(flat(residuals)), weighted, factors, column_lengths(residuals))

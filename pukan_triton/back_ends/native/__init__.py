@@ -10,8 +10,9 @@ from ..protocol import Gradients, Terms, Wanted
 from ..wide import WideRoute
 from . import fused
 from .fused import contract, expand
+from .stacks import stack
 
-__all__ = ["KERNEL_ORDERS", "contract", "expand", "forward", "gradients", "obstacle", "rows_to_lower"]
+__all__ = ["KERNEL_ORDERS", "contract", "expand", "forward", "gradients", "obstacle", "rows_to_lower", "stack"]
 
 KERNEL_ORDERS = 6
 WIDE = WideRoute(fused, chunk=2**22)

@@ -6,7 +6,7 @@ from torch import Tensor
 from ...grid import GridTable, table
 from ..protocol import Gradients, Terms, Wanted, empty_gradients, output_shape, plain_memory
 from . import library
-from .library import Tensors
+from .library import Tensors, address
 from .plans import FORWARD, GRADIENTS, STORED, plan
 
 
@@ -27,7 +27,9 @@ def gradients(
         dx, dweight, ds = gradients(x.to(dtype), weight.to(dtype), _cast(s, dtype), v.to(dtype), grid, terms, wanted)
         return _cast(dx, x.dtype), _cast(dweight, weight.dtype), _cast(ds, x.dtype)
     (dx, dweight, ds), v, weight = empty_gradients(x, weight, s, wanted), v.resolve_neg(), plain_memory(weight)
-    tensors = Tensors(weight=weight.data_ptr(), v=v.data_ptr(), dx=_at(dx), dweight=_at(dweight), ds=_at(ds))
+    tensors = Tensors(
+        weight=weight.data_ptr(), v=v.data_ptr(), dx=address(dx), dweight=address(dweight), ds=address(ds)
+    )
     tensors.v_channel_stride, tensors.v_row_stride, tensors.v_output_stride = (0, *v.stride())[-3:]
     _run(tensors, x, s, grid, terms, weight.shape, GRADIENTS, wanted.x)
     return dx, dweight, ds
@@ -46,7 +48,9 @@ def contract(
     dtype, given = grid.values.dtype, x.dtype
     x, s, z = x.to(dtype), _cast(s, dtype), plain_memory(z.to(dtype))
     dx, _, ds = empty_gradients(x, None, s, wanted)
-    _run(Tensors(z=z.data_ptr(), dx=_at(dx), ds=_at(ds)), x, s, grid, terms, (1, *z.shape[2:]), STORED, wanted.x)
+    _run(
+        Tensors(z=z.data_ptr(), dx=address(dx), ds=address(ds)), x, s, grid, terms, (1, *z.shape[2:]), STORED, wanted.x
+    )
     return _cast(dx, given), _cast(ds, given)
 
 
@@ -68,13 +72,8 @@ def _run(
     tensors.table = values.data_ptr()
     if s is not None:
         tensors.s = (s := plain_memory(s)).data_ptr()
-    if library.LIBRARY.pukan_run(chosen, tensors):
-        raise MemoryError("the CPU kernels could not allocate their scratch memory")
+    library.check(library.LIBRARY.pukan_run(chosen, tensors))
 
 
 def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return None if tensor is None else tensor.to(dtype)
-
-
-def _at(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()

@@ -33,15 +33,30 @@ class Tensors(ctypes.Structure):
         *_fields(c_int64, "threads rows x_row_stride x_input_stride"),
         *_fields(c_void_p, "x table weight s v z y features dx dweight ds"),
         *_fields(c_int64, "v_channel_stride v_row_stride v_output_stride"),
+        *_fields(c_void_p, "base_weight bias dbase dbias"),
     ]
+
+
+class LayerPlans(ctypes.Structure):
+    _fields_ = _fields(Plan, "forward parameter_gradients all_gradients")
+
+
+def check(status: int) -> None:
+    if status:
+        raise MemoryError("the CPU kernels could not allocate their scratch memory")
+
+
+def address(tensor: torch.Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
 
 
 def load(path: str | None) -> ctypes.CDLL:
     library = ctypes.CDLL(path)
-    library.pukan_family.argtypes = [ctypes.c_char_p]
-    library.pukan_run.argtypes = [ctypes.POINTER(Plan), ctypes.POINTER(Tensors)]
     if not library.pukan_has_sizes(ctypes.sizeof(Plan), ctypes.sizeof(Tensors)):
         raise ImportError("the CPU kernels were built from another version; reinstall with --no-cache-dir")
+    library.pukan_family.argtypes = [ctypes.c_char_p]
+    library.pukan_run.argtypes = [ctypes.POINTER(Plan), ctypes.POINTER(Tensors)]
+    library.pukan_run_stack.argtypes = [c_void_p, c_int64, ctypes.POINTER(Tensors), c_void_p]
     return library
 
 

@@ -1,16 +1,18 @@
 """The GPU back end: the route that a call takes. Importing it needs Triton."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 from torch import Tensor
 
 from ...grid import GridTable
-from ..protocol import Gradients, Terms, Wanted, empty_gradients, output_shape, plain_memory
+from ..protocol import Gradients, Layer, Stack, Terms, Wanted, empty_gradients, output_shape, plain_memory
 from ..wide import WideRoute
 from . import launch, tiles
 from .launch import contract, expand
 
-__all__ = ["KERNEL_ORDERS", "contract", "expand", "forward", "gradients", "obstacle", "rows_to_lower"]
+__all__ = ["KERNEL_ORDERS", "contract", "expand", "forward", "gradients", "obstacle", "rows_to_lower", "stack"]
 
 KERNEL_ORDERS = 6
 WIDE = WideRoute(launch, chunk=2**25)
@@ -35,6 +37,10 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 def rows_to_lower(weight_shape: tuple[int, ...], dtype: torch.dtype) -> int | None:
     return 0
+
+
+def stack(layers: Sequence[Layer], row_bits: int) -> Stack | None:
+    return None
 
 
 def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, terms: Terms) -> Tensor:

@@ -1,0 +1,163 @@
+"""Layers that run as one autograd node, against the same layers on the reference."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from pukan_triton import PUKAN, PUKANLayer
+
+from .accuracy import assert_right, value_and_gradients
+
+BRANCHES = [{}, {"bias": True}, {"base_activation": nn.SiLU()}, {"base_activation": nn.functional.silu, "bias": True}]
+
+
+def network(backend="native", device="cpu", widths=(3, 17, 5, 2), **keywords):
+    keywords = keywords or BRANCHES[-1]
+    model = PUKAN(widths, 7, domain=(-1, 1), hidden_domain=(-3, 3), init="fan_in", backend=backend, **keywords)
+    for layer in model.layers:
+        if layer.bias is not None:
+            nn.init.normal_(layer.bias)
+    return model.to(device)
+
+
+def data(*rows, device="cpu"):
+    return torch.randn(*rows, 3, device=device), torch.randn(*rows, 2, device=device)
+
+
+def nodes_behind(y):
+    found, todo = set(), [y.grad_fn]
+    while todo:
+        if (node := todo.pop()) is not None and not hasattr(node, "variable"):
+            found.add(node)
+            todo += [edge for edge, _ in node.next_functions]
+    return len(found)
+
+
+@pytest.mark.parametrize("backend", ["native", "triton"])
+@pytest.mark.parametrize("keywords", BRANCHES)
+def test_a_network_is_one_node_with_the_right_gradients(backend, device, keywords, poisoned):
+    model, (x, v) = network(backend, device, **{"guard": 0.0, **keywords}), data(37, device=device)
+    assert nodes_behind(model(x)) == 1
+    assert_right(value_and_gradients, model, x, v)
+    with torch.no_grad():
+        unrecorded = model(x)
+    assert torch.equal(unrecorded, model(x))
+
+
+@pytest.mark.parametrize("rows", [(), (2, 1, 3), (0,), (4, 0)])
+def test_leading_dimensions(rows):
+    model, (x, v) = network().double(), [tensor.double() for tensor in data(*rows)]
+    expected = value_and_gradients(nn.Sequential(*copy.deepcopy(model).layers).apply(on_the_reference), x, v)
+    torch.testing.assert_close(value_and_gradients(model, x, v), expected)
+
+
+def on_the_reference(module):
+    module.backend = "reference"
+
+
+@pytest.mark.parametrize("trained", range(9))
+def test_any_one_parameter_can_be_trained_alone(trained, poisoned):
+    def gradient(model, x, v):
+        parameter = list(model.requires_grad_(False).parameters())[trained].requires_grad_()
+        return torch.autograd.grad(model(x), parameter, v)
+
+    assert_right(gradient, network(), *data(50))
+
+
+def test_a_loss_on_the_value_and_two_orders_of_derivative():
+    def gradients(model, x, v):
+        u = model(x := x.detach().requires_grad_())
+        (slope,) = torch.autograd.grad(u, x, v, create_graph=True)
+        (curvature,) = torch.autograd.grad(slope[:, 0].sum(), x, create_graph=True)
+        return torch.autograd.grad((u * v).sum() + slope.square().sum() + curvature.sum(), [x, *model.parameters()])
+
+    assert_right(gradients, network(), *data(50))
+
+
+def test_the_parameters_gradients_can_be_differentiated():
+    def gradients(model, x, v):
+        first = torch.autograd.grad(model(x).square(), list(model.parameters()), v, create_graph=True)
+        return torch.autograd.grad(sum(gradient.square().sum() for gradient in first), list(model.parameters()))
+
+    assert_right(gradients, network(), *data(50))
+
+
+@pytest.mark.filterwarnings("ignore:pukan_triton uses its slower")
+def test_batched_and_expanded_cotangents():
+    def gradients(model, x, v):
+        y, parameters = model(x), list(model.parameters())
+        batched = torch.autograd.grad(y, parameters, torch.stack([v, v.flip(0)]), True, is_grads_batched=True)
+        return [*batched, *torch.autograd.grad(y.sum(), parameters)]
+
+    assert_right(gradients, network(), *data(50))
+
+
+@pytest.mark.parametrize(
+    "unpack", [torch.clone, lambda saved: saved.t().contiguous().t() if saved.dim() < 3 else saved]
+)
+def test_saved_tensors_may_come_back_elsewhere(unpack):
+    def gradients(model, x, v):
+        with torch.autograd.graph.saved_tensors_hooks(torch.detach, unpack):
+            return value_and_gradients(model, x, v)
+
+    assert_right(gradients, network(), *data(50))
+
+
+def test_checkpointing_changes_no_bit():
+    model, (x, v) = network(), data(50)
+    again = torch.autograd.grad(checkpoint(model, x, use_reentrant=False), list(model.parameters()), v)
+    assert all(map(torch.equal, again, torch.autograd.grad(model(x), list(model.parameters()), v)))
+
+
+def doubled(module, inputs, output):
+    return 2 * output if isinstance(module, PUKANLayer | nn.SiLU) else output
+
+
+def replace_forward(model):
+    layer = model.layers[1]
+    layer.forward = lambda x: 2 * PUKANLayer.forward(layer, x)
+
+
+EDITS = {
+    "a hook": lambda model: model.layers[1].register_forward_hook(doubled),
+    "a hook on the activation": lambda model: model.layers[1].base_activation.register_forward_hook(doubled),
+    "a global hook": lambda model: nn.modules.module.register_module_forward_hook(doubled),
+    "a replaced forward": replace_forward,
+    "another module": lambda model: model.layers.insert(1, nn.Tanh()),
+    "another activation": lambda model: setattr(model.layers[1], "base_activation", nn.GELU()),
+    "a transposed weight": lambda m: setattr(m.layers[1].weight, "data", torch.randn(7, 17, 5).permute(2, 1, 0)),
+    "a new scale": lambda model: model.layers[1].load_state_dict(network(scale=0.7).layers[1].state_dict(), False),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_after_the_first_call_is_followed(edit):
+    model, (x, _) = network(base_activation=nn.SiLU()), data(50)
+    before = model(x)
+    with contextlib.ExitStack() as undo:
+        if hasattr(handle := EDITS[edit](model), "remove"):
+            undo.enter_context(handle)
+        after, expected = model(x), x
+        for layer in model.layers:
+            on_the_reference(layer)
+            expected = layer(expected)
+    torch.testing.assert_close(after, expected)
+    assert not torch.allclose(before, after, atol=1e-3)
+
+
+def test_a_hidden_layer_with_an_open_domain_sees_its_input():
+    model = network()
+    model.layers[1] = PUKANLayer(17, 5)
+    model(data(50)[0])
+    assert model.layers[1].domain_chosen
+
+
+def test_layers_that_do_not_fit_together_are_an_error():
+    model = network()
+    model.layers[1] = PUKANLayer(18, 5, domain=(0, 1))
+    with pytest.raises(ValueError, match=r"takes \(\*, 18\)"):
+        model(data(50)[0])
