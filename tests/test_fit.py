@@ -9,8 +9,9 @@ import torch
 from torch import nn, pi
 
 from bench.fitting import problems, races
-from pukan_triton import PUKAN, PUKANLayer, derivatives, fit, solve
+from pukan_triton import PUKAN, PUKANLayer, derivatives, fit, ops, solve
 from pukan_triton.training import jacobian, run
+from pukan_triton.training.conditions import Condition
 from pukan_triton.training.marquardt import Marquardt
 
 QUIET = {"progress": False}
@@ -85,13 +86,21 @@ def check_jacobian(model, residuals):
 @pytest.mark.parametrize("name", RESIDUALS)
 def test_the_jacobian_is_autograds_and_comes_from_factors(name, backend):
     model = Wrapped(backend=backend).double()
-    residuals = [RESIDUALS[name](model, points(rows, dtype=torch.float64)) for rows in (5, 3)]
+    with ops.layer_by_layer():
+        residuals = [RESIDUALS[name](model, points(rows, dtype=torch.float64)) for rows in (5, 3)]
     linearisation = check_jacobian(model, residuals)
     if name != "mixed rows":
         matrices = {parameter for parameter in model.parameters() if parameter.dim() > 1}
         if name == "derivatives":  # the points' slopes reach the first matrix once for all rows
             matrices.remove(model.embed.weight)
         assert matrices <= set(linearisation.interleaved)
+
+
+def test_fit_gets_factors_from_a_stock_network():
+    model = PUKAN([2, 3, 1], domain=(-1, 1), base_activation=nn.SiLU(), bias=True, init="fan_in")
+    conditions = [Condition(points(9), lambda model, x: model(x))]
+    marquardt = Marquardt(model, conditions)
+    assert not marquardt.linearisation.loose and set(marquardt.linearised(conditions).blocks) == set(model.parameters())
 
 
 def test_each_back_end_gives_factors(backend, device):
