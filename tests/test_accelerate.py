@@ -2,8 +2,10 @@
 
 import copy
 import gc
+import itertools
 import math
 import pickle
+import warnings
 import weakref
 from functools import partial
 
@@ -23,11 +25,20 @@ from bench.stand_ins import (
     stack,
 )
 from pukan_triton import accelerate, derivatives
+from pukan_triton.migration import accelerated
+from pukan_triton.migration.rewriting import objections
 from pukan_triton.ops import convolution
 
 from .accuracy import value_and_gradients
 
 pytestmark = [pytest.mark.parametrize("backend", ["native"]), pytest.mark.filterwarnings("error:an accelerated")]
+
+
+@pytest.fixture(autouse=True)
+def kernels_at_every_size(request, monkeypatch):
+    if "small_calls" not in request.node.name:
+        monkeypatch.setattr(objections, "_LEAST", dict.fromkeys(objections._LEAST, 0))
+    monkeypatch.setattr(accelerated, "_shared", {})
 
 
 def pair(build, *examples):
@@ -129,7 +140,36 @@ def bernstein(self, x):
     )
 
 
+def taylor(self, x):
+    x, y = x.tanh().unsqueeze(1).expand(-1, 3, -1), torch.zeros(len(x), 3, dtype=x.dtype)
+    for n in range(6):
+        y += (x**n * self.weight[:, :, n]).sum(-1)
+    return y + self.widths[:3]
+
+
+def filled_in_a_loop(self, x):
+    features = x.new_empty(*x.shape, 6)
+    for g in reversed(range(6)):
+        features[..., g] = torch.exp(-(((x - self.centres[:, g]) / self.widths[g]) ** 2))
+    return self.summed(features)
+
+
 FUSED = {
+    "a sum for each power": taylor,
+    "bumps filled in one by one": filled_in_a_loop,
+    "sines and cosines stacked in turn": lambda m, x: m.summed(
+        torch.stack([wave(k * x) for k in (1, 2, 3) for wave in (torch.cos, torch.sin)], -1)
+    ),
+    "a linear for each frequency": lambda m, x: sum(
+        F.linear((x * 0.5 * k).sin(), m.weight[..., k], m.weight[:, 0, k]) for k in (5, 1, 2)
+    ),
+    "bumps joined one by one": lambda m, x: (
+        torch.cat([(-((x - 0.4 * g) ** 2)).exp() for g in range(6)], 1) @ m.weight.permute(2, 1, 0).flatten(0, 1)
+    ),
+    "a loop over the inputs": lambda m, x: sum(
+        (-((x[:, i : i + 1] - m.centres[i]) ** 2)).exp() @ m.weight[:, i].T for i in range(4)
+    ),
+    "addmm": lambda m, x: torch.addmm(m.widths[:3], m.bumps(x).flatten(1), m.weight.flatten(1).T),
     "uneven centres and widths": lambda m, x: m.summed(m.bumps(x)),
     "sech²": lambda m, x: m.summed(1 - torch.tanh((x[..., None] - m.centres) / m.widths * 0.7) ** 2),
     "scaled before it is shifted": lambda m, x: m.summed((-0.5 * (x[..., None] * m.widths + m.centres).square()).exp()),
@@ -310,6 +350,24 @@ def test_the_kernels_run_under_the_compiler(layer, space, dynamic, kernel_calls)
         assert len(kernel_calls["forward"] or kernel_calls["expand"]) >= 2
 
 
+@pytest.mark.parametrize(
+    ("layer", "space", "compiled"),
+    [
+        (partial(PolynomialStandIn, trained=True), (), False),
+        (PolynomialStandIn, (), True),
+        (ConvolutionStandIn, (2, 2), False),
+    ],
+)
+def test_small_calls_of_cheap_bases_run_their_own_code(layer, space, compiled, kernel_calls):
+    original, model, _ = pair(lambda: layer(64, 2))
+    torch.compiler.reset()
+    run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
+    for rows in (8, 4000, 9):
+        kernel_calls.clear()
+        torch.testing.assert_close(run(x := torch.randn(rows, 64, *space)), original(x))
+        assert bool(kernel_calls["forward"] or kernel_calls["expand"]) == (rows == 4000)
+
+
 def test_derivatives_sweep_through_the_kernels(kernel_calls, recwarn):
     original, model, _ = pair(lambda: nn.Sequential(EfficientKANStandIn(2, 4), PolynomialStandIn(4, 1)))
     x = torch.rand(30, 2)
@@ -335,6 +393,43 @@ def test_pykans_edges_are_computed_only_when_read(kernel_calls):
 
     with pytest.raises(RuntimeError, match="on demand"):
         Through.apply(model(x)[2]).sum().backward()
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        torch.zeros(20, 4, 3).data = model(x)[2]
+
+
+@pytest.mark.parametrize("widths", [(3, 4), (5, 1), (1, 4)])
+def test_pykans_loop_over_symbolic_edges_runs_as_one(widths, backend):
+    original, model, report = pair(lambda: kan.Symbolic_KANLayer(*widths))
+    assert report.swapped == [""] and "loop" in report.entries[0].note
+    x, (mask, affine) = torch.randn(20, widths[0]), (torch.rand_like(x) for x in (model.mask, model.affine))
+    for edges in ([], [(0, 0)], itertools.product(*map(range, widths))):
+        results, edges = [], list(edges)
+        for layer in (model, original):
+            for edge in edges:
+                layer.fix_symbolic(*edge, "sin")
+            layer.mask.data, layer.affine.data = mask, affine
+            with torch.profiler.profile() as profile, warnings.catch_warnings(action="ignore"):
+                y, by_edge = layer(given := x.clone().requires_grad_())
+            results.append([y, by_edge, *torch.autograd.grad(y.sum() + by_edge.std(), [given, layer.affine])])
+            products = sum(event.name == "aten::mul" for event in profile.events())
+            assert len(edges) == 1 or (products <= 4) == (layer is model)
+        torch.testing.assert_close(*results)
+
+
+def test_a_basis_of_its_own_beside_a_layer_inside_it(kernel_calls):
+    def build():
+        outer = Written(lambda m, x: m.summed(m.bumps(m.inner(x))))
+        outer.inner = EfficientKANStandIn(4, 4)
+        return outer
+
+    original, model, report = pair(build)
+    assert (report.swapped, report.skipped) == ([""], [])
+    torch.testing.assert_close(model(x := torch.randn(9, 4)), original(x))
+    assert len(kernel_calls["forward"]) == 2
+    (model := build()).centres.requires_grad_()
+    assert "another part stays as it is, since its features have trained" in str(accelerate(model))
+    (model := build()).function = lambda m, x: m.inner(x) @ m.weight[..., 0].T
+    assert [entry.name for entry in accelerate(model).entries] == ["inner"]
 
 
 @pytest.mark.filterwarnings("ignore:std\\(\\)", "ignore:Converting a tensor")

@@ -371,6 +371,58 @@ def test_what_a_probe_could_miss(build, backend):
     assert_same(model, original, torch.rand(11, model.in_features))
 
 
+def offsets(layer, x):
+    return x[..., None] - layer.orders
+
+
+SHAPED_BY_A_MARGIN = {
+    "after the square": lambda m, x: (-(offsets(m, x) ** 2) / m.margin).exp(),
+    "after abs": lambda m, x: (offsets(m, x).abs() / -m.margin).exp(),
+    "before the shift": lambda m, x: (-((x[..., None] / m.margin - m.orders) ** 2)).exp(),
+}
+
+
+@pytest.mark.parametrize("features", SHAPED_BY_A_MARGIN.values(), ids=SHAPED_BY_A_MARGIN)
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.filterwarnings("ignore:an accelerated")
+def test_a_width_may_become_infinite_or_negative(features, compiled, kernel_calls):
+    original, model = pair(changed(lambda *sizes: Powers(features), lambda m: m.margin.fill_(2)))
+    torch.compiler.reset()
+    run = torch.compile(model, fullgraph=True, backend="eager") if compiled else model
+    for width in (torch.inf, -7.0, 0.5):
+        model.margin.data.fill_(width), original.margin.data.fill_(width), kernel_calls.clear()
+        assert_same(run, original, torch.rand(11, 4))
+    assert compiled or kernel_calls["forward"]
+
+
+def test_knots_out_of_order_are_left_to_the_layers_own_code(backend):
+    original, model = pair(lambda: EfficientKANStandIn(4, 3))
+    model.grid.data[1, 5] = original.grid.data[1, 5] = 0.9
+    with pytest.warns(UserWarning, match="out of order"):
+        assert_same(model, original, torch.rand(11, 4))
+
+
+@pytest.mark.parametrize("powers", [(1, 2, 3, 4), (0, 3, 7, 12)])
+@pytest.mark.parametrize("bounded", [torch.tanh, lambda x: x.log().sigmoid()])
+def test_high_powers_of_tiny_inputs_keep_their_digits(powers, bounded, kernel_calls):
+    layers = pair(lambda: Powers(lambda m, x: bounded(x)[..., None] ** torch.tensor(powers)))
+    x = 2e-3 + 1e-3 * torch.rand(11, 4)
+    expected, result = (torch.autograd.grad(layer(x).sum(), layer.weight) for layer in layers)
+    torch.testing.assert_close(result, expected, rtol=1e-5, atol=0)
+    assert kernel_calls["gradients"]
+
+
+def test_a_result_kept_from_a_loop_stays_on_the_way_to_the_output(backend):
+    def keeping(self, x):
+        self.kept = [(k * x).cos() for k in range(1, 5)]
+        return torch.stack(self.kept, -1)
+
+    model = Powers(keeping)
+    with pytest.warns(UserWarning, match="no layer"):
+        accelerate(model)
+    assert torch.autograd.grad(model(torch.rand(5, 4, requires_grad=True)).sum(), model.kept[1])[0].any()
+
+
 def test_the_caller_can_do_what_it_could_before(backend, monkeypatch):
     def keeping(self, x):
         self.kept = (x[..., None] * self.orders).cos()

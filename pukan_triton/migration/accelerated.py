@@ -53,6 +53,7 @@ def accelerated_class(original: Any) -> type:
             return _compiled_call(self, original, args, kwargs)
         history = _histories.get(self) or _histories.setdefault(self, _History())
         history.calls += 1
+        reason: str | None
         if modes.current() == "plain ops":
             reason = "torch.func, forward-mode autograd, export and tracing take standard operations"
         else:
@@ -62,9 +63,8 @@ def accelerated_class(original: Any) -> type:
             else:
                 plan = plan_for(self, original, args, kwargs)
                 inputs = plan.arguments(self, args, kwargs)
-            if plan.program is not None:
+            if (reason := plan.refusal(False, inputs)) is None:
                 return plan.program(*inputs)
-            reason = plan.note
         result = original.forward(self, *args, **kwargs)  # first, since its own error says more than our reason
         _warn_once(self, reason)
         return result
@@ -138,7 +138,7 @@ def _compiled_call(layer: nn.Module, original: Any, args: tuple[Any, ...], kwarg
         comptime(_plan_while_compiling)
         plan = getattr(_Compiled, _latest())
         inputs = plan.gather(layer, args, kwargs, True)
-        if inputs is not None and plan.whole_program is not None:
+        if inputs is not None and plan.refusal(True, inputs) is None:
             return plan.whole_program(*inputs)
     return original.forward(layer, *args, **kwargs)
 
@@ -150,8 +150,7 @@ def _plan_while_compiling(context: Any) -> None:
         for name in ("layer", "original", "args", "kwargs")
     )
     plan = plan_for(layer, original, args, kwargs)
-    if plan.program is None:
-        _warn_once(layer, plan.note)
+    _warn_once(layer, plan.refusal(True, plan.arguments(layer, args, kwargs)) or "")
     _Compiled.latest = f"plan_{id(plan)}"
     setattr(_Compiled, _Compiled.latest, plan)
 

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -43,15 +43,19 @@ def accelerate(model: nn.Module, example_inputs: examples.Examples | None = None
 
     for module in sorted(modules, key=lambda module: len(list(module.modules()))):  # the innermost first
         inner = [child for child in module.modules() if child in entries]
-        if any(child not in unexplained for child in inner):
+        layers = [child for child in inner if child not in unexplained]
+        own = _own_weights(module, inner, modules) if layers else set()
+        if layers and not own:
             continue
         plan = _best_plan(module, [seen[module]] if module in seen else guessed_calls(module))
-        if plan.has_basis:
-            entries = {other: entry for other, entry in entries.items() if other not in inner}
-        elif inner or not _looks_like_a_kan(module):
+        if layers and own.isdisjoint(plan.weights):
             continue
-        else:
+        if not plan.has_basis:
+            if inner or not _looks_like_a_kan(module):
+                continue
             unexplained.add(module)
+        elif not layers or (plan.program and not _obstacle(module)):  # its plan covers the modules inside it
+            entries = {other: entry for other, entry in entries.items() if other not in inner}
         reason = _obstacle(module) if plan.program else plan.note
         if not plan.has_run and module not in seen:
             reason = "no input that was guessed from its sizes suits it; pass example_inputs"
@@ -76,6 +80,15 @@ def _is_candidate(module: nn.Module) -> bool:
     is_callable = type(module).forward is not nn.Module.forward and not isinstance(module, BasisLayer)
     is_wrapper = module not in foreign and not isinstance(module, nn.Sequential)
     return bool(foreign) and is_callable and not is_wrapper and next(module.parameters(), None) is not None
+
+
+def _own_weights(module: nn.Module, layers: list[nn.Module], candidates: Collection[nn.Module]) -> set[str]:
+    """The names of the matrices that a basis of its own could be summed against, beside the layers inside it."""
+    holders = [x for x in module.modules() if x in candidates and x is not module and set(layers) & set(x.modules())]
+    if set(holders) - set(layers):  # it is a model around blocks, and slow to record
+        return set()
+    theirs = {weight for layer in layers for weight in layer.parameters()}
+    return {name for name, x in module.named_parameters() if x not in theirs and not is_lazy(x) and x.dim() > 1}
 
 
 def _looks_like_a_kan(module: nn.Module) -> bool:

@@ -1,6 +1,5 @@
 """Results that are computed only if they are used."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -54,15 +53,10 @@ def _value(x: Any) -> Any:
     return x.later.results()[x.place] if isinstance(x, Deferred) else x
 
 
-@functools.cache
-@torch.inference_mode(False)
-def _not_a_number(dtype: torch.dtype, device: torch.device) -> Tensor:
-    """What code finds that goes around torch's functions to the memory."""
-    return torch.full((), torch.nan, dtype=dtype, device=device)
-
-
 def deferred(later: Later, index: int, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    tensor = Tensor._make_subclass(Deferred, _not_a_number(dtype, device).expand(shape), later.needs_grad)
+    """It has no memory, so torch refuses what would go around its functions, such as `other.data = tensor`."""
+    hollow = torch.empty(shape, dtype=dtype, device="meta")
+    tensor = Tensor._make_subclass(Deferred, hollow, later.needs_grad, dispatch_device=True)
     tensor.later, tensor.place = later, index
     if later.needs_grad:  # a custom Function takes the stand-in itself, and its gradient would end here unnoticed
         with torch._C.DisableTorchFunctionSubclass():

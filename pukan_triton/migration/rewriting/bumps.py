@@ -51,7 +51,7 @@ class _Line:
             return not was_squared
         elif name == "mul" or (name == "div" and is_first):
             factor = other if name == "mul" else other**-1.0
-            if self.is_squared:  # a tensor that changes sign later makes no bump, and gives NaN
+            if self.is_squared:
                 factor = (factor if isinstance(factor, Node) else abs(factor)) ** 0.5
             self.slope, self.offset, self.is_scaled = self.slope * factor, self.offset and self.offset * factor, True
         elif name in ("add", "sub") and not (self.is_squared or self.is_folded):
@@ -73,14 +73,15 @@ def as_waves_or_bumps(candidate: Candidate) -> Expansion | None:
     spread = candidate.region[0]
     if spread.size != candidate.node.size or not (place := feature_axis(candidate, spread)):
         return None
-    line, last = _Line(), candidate.z
+    line, last, never_negative = _Line(), candidate.z, []
     for step in candidate.region:
         others = [x for x in step.args if x is not last]
         is_only_user = [user for user in candidate.region if last in user.operands] == [step]
         if not is_only_user or any(x.varies or step.shape != spread.shape for x in graph.nodes_in(others)):
             break
-        if line.is_squared:
-            others = [-1.0 * x if isinstance(x, Node) and candidate.value(x).max() < 0 else x for x in others]
+        if (line.is_squared or line.is_folded) and (factors := graph.nodes_in(others)):
+            others = [-1.0 * x if candidate.value(x).max() < 0 else x for x in factors]
+            never_negative += [x for x, given in zip(others, factors, strict=True) if not _keeps_its_sign(given)]
         if not line.follow(step, [candidate.widened(x) for x in others], step.args[0] is last):
             break
         last = step
@@ -90,14 +91,24 @@ def as_waves_or_bumps(candidate: Candidate) -> Expansion | None:
 
     def expansion(basis: Knotted, *knots: Any) -> Expansion:
         parts = [x if isinstance(x, Node) else candidate.constant(x) for x in knots]
-        return Expansion(candidate.node, candidate.z, *place, candidate.count, basis, parts)
+        return Expansion(candidate.node, candidate.z, *place, candidate.count, basis, parts, signed=never_negative)
 
     if len(rest) == 1 and rest[0].name in ("sin", "cos") and not line.is_squared and "abs" not in candidate.names:
         phase = line.offset + (line.centre and -1.0 * line.slope * line.centre) + math.pi / 2 * (rest[0].name == "cos")
         found = expansion(WAVES, line.slope * (1 / math.tau), phase * (1 / math.tau))
         return found if candidate.agrees(found, 6 * candidate.uniform(found.frame) - 3) else None
-    centre = line.centre + (line.offset and -1.0 * line.offset * line.slope**-1.0)
-    return _bumps(candidate, expansion, centre, line.slope, rest)
+    if not line.offset:
+        return _bumps(candidate, expansion, line.centre, line.slope, rest)
+    slope = line.slope + torch.finfo(candidate.dtype).tiny ** 0.5  # an infinite width has a centre too, far away
+    return _bumps(candidate, expansion, line.centre + -1.0 * line.offset * slope**-1.0, slope, rest)
+
+
+def _keeps_its_sign(node: Node) -> bool:
+    """Whatever values the layer's tensors take."""
+    if node.name in LAYOUT | {"mul", "div", "neg", "reciprocal"}:
+        return all(map(_keeps_its_sign, node.operands))
+    is_squared = node.name == "pow" and node.args[1] == 2
+    return not node.sources or is_squared or node.name in ("square", "abs", "exp", "softplus", "sigmoid")
 
 
 def _bumps(candidate: Candidate, expansion: Any, centre: Any, slope: Any, rest: list[Node]) -> Expansion | None:

@@ -53,6 +53,7 @@ class Rewriter:
         self.expansions = {found.node: found for found in expansions if found.node not in exposed}
         self._sizes, self._exposed = sizes, exposed
         self.routes: dict[Node, str] = {}  # how each basis came to be served
+        self.taps = 0  # the elements of the convolutions' weights
 
     def fuse(self, node: Node) -> None:
         """Replace the node if it sums a basis against a weight."""
@@ -72,6 +73,7 @@ class Rewriter:
             parts.append(call("to", graph.reshaped(bias, shape), node.dtype))
         route = "convolved in chunks" if node.name in _CONVOLUTIONS else "fused"
         self.routes |= {term.source: route for term in terms if term.source in self.expansions}
+        self.taps += node.argument(1, "weight").size if node.name in _CONVOLUTIONS else 0
         node.become(functools.reduce(lambda a, b: call(operator.add, a, b), parts))
 
     def store(self, found: Expansion) -> None:

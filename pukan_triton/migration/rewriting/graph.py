@@ -31,7 +31,7 @@ SUMS = {"sum", "mean", "linear", "matmul", "einsum", "tensordot", "conv1d", "con
 FACTORIES = {"full", "ones", "zeros", "empty", "arange", "linspace", "tensor"}
 # Operations that are known to draw no random numbers and to change nothing, so that they can be dropped or put off.
 PURE = LAYOUT | ARITHMETIC | SMOOTH | JOINS | COMPARISONS | SELECTIONS | SUMS | FACTORIES
-PURE |= {"silu", "gelu", "relu", "detach", "source", "constant", "ours"}
+PURE |= {"silu", "gelu", "relu", "detach", "index_select", "source", "constant", "ours"}
 
 
 @dataclass(eq=False)
@@ -70,6 +70,10 @@ class Node:
     def become(self, other: "Node") -> None:
         """From now on every user of this node gets the other's value."""
         self.name, self.function, self.args, self.kwargs = "ours", _same, (other,), {}
+
+    def redefine(self, operand: "Node", method: str, *settings: Any) -> None:
+        """The same value, by another operation."""
+        self.name, self.function, self.args, self.kwargs = method, method, (operand, *settings), {}
 
     def skip_needless_reshapes(self) -> None:
         """A small layer's time goes into calls, however little they do."""
@@ -111,7 +115,7 @@ def constant(exact: Tensor, dtype: torch.dtype, device: torch.device) -> Node:
     """Probes get the exact value, and programs a copy of that dtype."""
     value = exact.to(device, dtype)
     torch._dynamo.mark_static(value)
-    return Node("constant", value, shape=tuple(exact.shape), dtype=dtype, tensor=exact)
+    return Node("constant", value, shape=tuple(exact.shape), dtype=dtype, device=device, tensor=exact)
 
 
 def reshaped(node: Node, shape: Sequence[Size]) -> Node:
@@ -209,6 +213,12 @@ def _arguments_at(sizes: dict[Any, int], node: Node) -> tuple[Any, dict[str, Any
 def computes_with_a_size(node: Node) -> bool:
     numbers = [x for index, x in enumerate(node.args) if index not in _shape_places(node)]
     return any(isinstance(leaf, sympy.Basic) for leaf in leaves((numbers, node.kwargs)))
+
+
+def is_basic(index: Any) -> bool:
+    """Whether the index keeps the elements in order."""
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(part is None or part is ... or isinstance(part, slice | int) for part in parts)
 
 
 def is_random(node: Node) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -17,9 +17,11 @@ from ..report import Unsupported
 from . import graph
 from .contractions import Rewriter
 from .graph import PURE, Node, Source, ancestors, call, mapped, nodes_in
+from .loops import Roller
+from .objections import objection_to
 from .observing import Observer
 from .probing import Expansion
-from .recognising import expansions
+from .recognising import Findings, findings
 from .recording import Recorder
 from .state import State, Store
 
@@ -31,12 +33,14 @@ _LARGEST_TRIED = 65  # for a size of a probe
 class Plan:
     # Takes the layer, args, kwargs and whether the compiler is tracing. Gives the program's arguments, or None.
     gather: Callable[..., Any]
-    program: Callable[..., Any] | None = None  # None for the layer's own code
-    whole_program: Callable[..., Any] | None = None  # the same, with no result put off until it is used
+    program: Any = None  # None for the layer's own code
+    whole_program: Any = None  # the same, with no result put off until it is used
+    objection: Callable[..., str | None] | None = None  # see `objections`. It takes the program's arguments too
     note: str = ""  # what the layer has become, or why it runs its own code
     error: float | None = None
     has_run: bool = True  # False if the layer's code raised
     has_basis: bool = False  # or something like one
+    weights: frozenset[str] = frozenset()  # the names of the parameters that it is summed against
     is_lasting: bool = False
     has_effects: bool = False  # it sets attributes, changes tensors or draws random numbers
 
@@ -45,6 +49,12 @@ class Plan:
             return self.gather(layer, args, kwargs, False)
         except (AttributeError, LookupError):
             return None
+
+    def refusal(self, is_compiled: bool, inputs: Any) -> str | None:
+        """Why a call with these of `arguments` has to run the layer's own code. An empty reason needs no warning."""
+        if self.program is None:
+            return self.note
+        return None if self.objection is None else self.objection(is_compiled, *inputs)
 
 
 def plan(layer: nn.Module, forward: Callable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
@@ -76,11 +86,9 @@ class _Planner:
                 outputs, stores = self._record(forward, args, kwargs)
             finally:
                 self._settle_sizes()
-                found, reason = expansions(self.recorder.nodes, self.sizes)
-                self.result.has_basis = bool(reason or found)
-            if not found:
-                raise Unsupported(reason or _NO_BASIS)
-            inputs = self._rewrite(found, outputs, stores)
+                found = self._findings()
+            exposed = set(nodes_in((outputs, [store.value for store in stores])))
+            inputs = self._rewrite(found if found.bases else self._in_loops(exposed, found), outputs, stores, exposed)
         except Unsupported as refusal:
             self.result.note, self.result.is_lasting = str(refusal), refusal.lasting
         except Exception as error:  # a graph can hold any operation, and the layer's own code is always right
@@ -145,10 +153,36 @@ class _Planner:
                     break
         self.sizes = dict(zip(self.recorder.names.values(), chosen, strict=True))
 
-    def _rewrite(self, found: list[Expansion], outputs: Any, stores: list[Store]) -> list[str]:
+    def _findings(self) -> Findings:
+        found = findings(self.recorder.nodes, self.sizes)
+        summed = {id(source.tensor) for source in found.weights}
+        self.result.has_basis |= bool(found.reason or found.bases)
+        self.result.weights |= {name for name, weight in self.layer.named_parameters() if id(weight) in summed}
+        return found
+
+    def _in_loops(self, exposed: set[Node], found: Findings) -> Findings:
+        """With no basis, a rolled loop is a gain by itself if its results were all kept anyway, as a stack's are."""
+        nodes, roller, reason = self.recorder.nodes, Roller(exposed), found.reason
+        before = len(nodes)
+        for names, roll in ((graph.JOINS, roller.roll_join), ({"add"}, roller.roll_total)):
+            live = _needed(nodes, exposed)
+            loops = [node for node in live if node.name in names and len(node.operands) > 1]
+            inner = {operand for node in loops for operand in node.operands}
+            outermost = [node for node in loops if node not in inner]
+            for node in outermost:
+                roll(node)
+            nodes[:] = _needed(nodes, exposed)
+            if outermost and (found := self._findings()).bases:
+                return found
+            if names is graph.JOINS and before > 1.5 * len(nodes):
+                self.result.note = f"no known basis, but its loop of {before} operations runs as {len(nodes)}"
+                return found
+        raise Unsupported(reason or found.reason or _NO_BASIS)
+
+    def _rewrite(self, findings: Findings, outputs: Any, stores: list[Store], exposed: set[Node]) -> list[str]:
         """Fill in the programs, and return the variables that they take."""
-        nodes, exposed = self.recorder.nodes, nodes_in((outputs, [store.value for store in stores]))
-        rewriter = Rewriter(found, self.sizes, set(exposed))
+        found, reason, _ = findings
+        nodes, rewriter = self.recorder.nodes, Rewriter(found, self.sizes, exposed)
         outputs, stored = mapped(self.recorder.settled, (outputs, [store.value for store in stores]))
         effects = [
             call(setattr, Node("source", store.module), store.name, value)
@@ -158,22 +192,24 @@ class _Planner:
             rewriter.fuse(node)
         # The basis is fused, and other results need its features too.
         extras = [node for node in nodes_in(outputs) if rewriter.routes.keys() & set(ancestors([node]))]
-        needed = ancestors([*nodes_in(outputs), *effects, *[node for node in nodes if node.name not in PURE]])
+        needed = _needed(nodes, exposed)
         for expansion in found:
             if expansion.node in needed:
                 rewriter.store(expansion)
-        if not rewriter.routes:
-            raise Unsupported("its polynomials are not summed against a weight directly")
+        if found and not rewriter.routes:
+            raise Unsupported(_why_not_fused(found[0], nodes))
 
         for node in nodes:
             node.skip_needless_reshapes()
 
         def steps(results: Any) -> list[Node]:
-            live = set(ancestors([*nodes_in(results), *effects, *[node for node in nodes if node.name not in PURE]]))
-            return ancestors([*[node for node in nodes if node in live], *nodes_in(results), *effects])
+            return _needed(nodes, [*nodes_in(results), *effects])
 
         sources = [node for node in steps(outputs) if node.name == "source"]
         inputs = [*dict.fromkeys(source.function for source in sources), *map(str, self.sizes)]
+        served = [expansion for expansion in reversed(found) if expansion.node in rewriter.routes]
+        if objection := objection_to(served, rewriter.taps):
+            self.result.objection = _program(["is_compiled", *inputs], ancestors([objection]), objection)
         self.result.program = self.result.whole_program = _program(inputs, steps(outputs), outputs)
         if extras and not effects and len(extras) < len(nodes_in(outputs)) and all(node.name in PURE for node in nodes):
             arguments = (*sources, *self.sizes)
@@ -183,11 +219,10 @@ class _Planner:
             }
             outputs = mapped(lambda x: stand_ins.get(x, x) if isinstance(x, Node) else x, outputs)
             self.result.program = _program(inputs, steps(outputs), outputs)
-        served = [expansion for expansion in reversed(found) if expansion.node in rewriter.routes]
-        self.result.note = "; ".join(
-            dict.fromkeys(f"{x.count} {x.basis.name}, {rewriter.routes[x.node]}" for x in served)
-        )
-        self.result.error = max(expansion.error for expansion in served)
+        notes = [f"{x.count} {x.basis.name}, {rewriter.routes[x.node]}" for x in served]
+        notes += [f"another part stays as it is, since {reason}"] if served and reason else []
+        self.result.note = "; ".join(dict.fromkeys(notes)) or self.result.note
+        self.result.error = max((expansion.error for expansion in served), default=None)
         return inputs
 
     def _gather(self, inputs: list[str]) -> Callable[..., Any]:
@@ -210,6 +245,21 @@ class _Planner:
         state.require(check)
         source.lines.append(f"return ({''.join(f'{name}, ' for name in inputs)})")
         return source.function("gather", ["layer", "args", "kwargs", "is_compiled"], SYMPY_INTERP)
+
+
+def _needed(nodes: list[Node], results: Iterable[Node]) -> list[Node]:
+    """For the results, and for the nodes that do more than give a value. They stay in the order of `nodes`."""
+    results = list(results)
+    live = set(ancestors([*results, *[node for node in nodes if node.name not in PURE]]))
+    return ancestors([*[node for node in nodes if node in live], *results])
+
+
+def _why_not_fused(found: Expansion, nodes: list[Node]) -> str:
+    last = found.node
+    for node in nodes:
+        if last in node.operands and (last is found.node or last.name in graph.LAYOUT):
+            last = node
+    return f"its polynomials go through {last.name}, and are not summed against a weight directly"
 
 
 @contextlib.contextmanager

@@ -17,9 +17,11 @@ from .graph import (
 )
 from .probing import Candidate, Expansion, more_points, origin
 
+_MOST_CANCELLATION = 4
+
 
 def as_polynomials(candidate: Candidate) -> Expansion | None:
-    """Any polynomials are a matrix times Chebyshev's, and their values at a few points give the matrix."""
+    """Any polynomials are a matrix times powers or Chebyshev's, and their values at a few points give the matrix."""
     if not candidate.names <= ARITHMETIC | LAYOUT | JOINS | {"getitem"} or not candidate.names & (JOINS | {"pow"}):
         return None
     held, degree = [operand for operand in candidate.fixed if operand.sources], _degree(candidate) or 0
@@ -27,19 +29,23 @@ def as_polynomials(candidate: Candidate) -> Expansion | None:
         return None
     if held and not (candidate.names & JOINS and all(x.dtype.is_floating_point for y in held for x in y.sources)):
         return None
-    middle, rate = (0.5, 2.0) if _suits_the_unit_interval(candidate) else (0.0, 1.0)
     orders, frame = torch.arange(min(degree + 1, MAX_TERMS), dtype=torch.float64), candidate.z.shape
     angles = (orders + 0.5) * math.pi / len(orders)
+    powers, chebyshev = angles.cos().unsqueeze(1) ** orders, torch.outer(angles, orders).cos()
+    interval = (0.5, 2.0) if _suits_the_unit_interval(candidate) else (0.0, 1.0)
     # One matrix must serve every input, whatever training does to the tensors of the recurrence.
     given = {x: candidate.uniform(x.shape) for operand in held for x in operand.sources}
-    from_values = candidate.constant(torch.outer(angles, orders).cos().inverse(), exact=True)
     for axis in reversed(range(len(frame) + 1)):
+        in_powers = _suits_powers(powers, candidate.value(_sampled(candidate, angles.cos(), axis)))
+        middle, rate = (0.0, 1.0) if in_powers else interval
+        from_values = candidate.constant((powers if in_powers else chebyshev).inverse(), exact=True)
         values = _sampled(candidate, middle + angles.cos() / rate, axis)
         mix = call(runtime.coefficients, from_values, values, candidate.dtype, shape=(len(orders), candidate.count))
         # The kernels apply a matrix that cannot change. One that can is applied to the weight, so that it is trained.
-        in_kernel = torch.eye(len(orders)) if held else _trimmed(candidate.value(mix))
+        in_kernel = torch.eye(len(orders)) if held else _trimmed(candidate.value(mix), from_values.tensor)
         row = torch.cat([torch.tensor([middle, rate]), in_kernel.T.flatten()])
-        knots, basis = candidate.constant(row.view(-1, *[1] * (len(frame) - axis))), polynomials(len(in_kernel))
+        knots = candidate.constant(row.view(-1, *[1] * (len(frame) - axis)))
+        basis = polynomials(len(in_kernel), in_powers)
         found = Expansion(
             candidate.node, candidate.z, frame, axis, candidate.count, basis, [knots], mix if held else None
         )
@@ -67,6 +73,12 @@ def _degree(candidate: Candidate) -> int | None:
     return degrees[candidate.node]
 
 
+def _suits_powers(powers: Tensor, values: Tensor) -> bool:
+    """Whether their terms hardly cancel on (-1, 1). Then powers are best, since they keep a tiny input's digits."""
+    terms = torch.linalg.solve(powers, values).abs().sum(0)
+    return bool((terms <= _MOST_CANCELLATION * values.abs().amax(0)).all())
+
+
 def _suits_the_unit_interval(candidate: Candidate) -> bool:
     """Rounding errors follow the polynomials' size on the interval. Bernstein's are large below their own."""
     z = torch.ones(candidate.shape(candidate.z.shape), dtype=torch.float64)
@@ -86,7 +98,8 @@ def _sampled(candidate: Candidate, points: Tensor, axis: int) -> Node:
     return call(torch.cat, pieces) if len(pieces) > 1 else pieces[0]
 
 
-def _trimmed(mix: Tensor) -> Tensor:
+def _trimmed(mix: Tensor, from_values: Tensor) -> Tensor:
     """Without the rounding noise, and without the degrees that turn out to be absent."""
-    mix = mix.where(mix.abs() > 1e-13 * mix.abs().amax(0), 0)
+    noise = 1e-14 * from_values.abs().sum(1).max().clamp(min=10)
+    mix = mix.where(mix.abs() > noise * mix.abs().amax(0), 0)
     return mix[: max([1, *mix.any(1).nonzero().flatten().tolist()]) + 1]

@@ -1,6 +1,7 @@
 """A node that may hold a basis, and how a formula is compared with it on probe values."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,7 @@ from .graph import (
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class Expansion:
     """In memory order, `node` has the shape `frame` with `count` features put in before `axis`, and z has `frame`."""
 
@@ -29,12 +30,9 @@ class Expansion:
     axis: int
     count: int
     basis: Knotted
-    knots: list[
-        Node
-    ]  # the parts of a row of knots. Each broadcasts against the features, with its own length at `axis`
-    mix: Node | None = (
-        None  # for trained polynomials: (the basis's features, count), which gives the node's from the basis's
-    )
+    knots: list[Node]  # the parts of a row. Each broadcasts against the features, with its own length at `axis`
+    mix: Node | None = None  # for trained polynomials: the matrix that gives the node's features from the basis's
+    signed: Sequence[Node] = ()  # it holds only while none of these is negative, such as the steps between knots
     error: float = 0.0  # on the probe
 
     @property

@@ -7,7 +7,7 @@ the kernels get them from the layer at every call.
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import graph
 from .bumps import as_waves_or_bumps
@@ -26,30 +26,44 @@ from .polynomials import as_polynomials
 from .probing import Candidate, Expansion
 from .splines import as_splines
 
-_ELEMENTWISE = ARITHMETIC | SMOOTH | COMPARISONS | SELECTIONS | JOINS | {"relu", "silu", "sum"}
+_CURVES = SMOOTH | COMPARISONS | {"pow", "square", "relu", "silu", "gelu", "softplus", "softmax", "log", "atan", "erf"}
+_ELEMENTWISE = ARITHMETIC | SELECTIONS | JOINS | _CURVES | {"sum"}
 _LARGE = 100
 
 
-def expansions(nodes: list[Node], sizes: dict[Any, int]) -> tuple[list[Expansion], str | None]:
-    """The bases that we have kernels for. If something else looks like a basis, also why it is not one of them.
+class Findings(NamedTuple):
+    bases: list[Expansion]  # those that we have kernels for
+    reason: str | None  # if something else looks like a basis, why it is not one of them
+    weights: set[Node]  # the sources that either kind is summed against
 
-    Only features that go on to a sum count. A module that just returns them is left to the one with their weight.
-    """
-    found, inside, reason = [], set(), None
-    sums = [node for node in nodes if node.name in SUMS]
-    normalisers = [node for node in sums if node.name == "sum" and node.argument(2, "keepdim")]
-    summed = set(ancestors(x for node in sums if node not in normalisers for x in node.operands))
+
+def findings(nodes: list[Node], sizes: dict[Any, int]) -> Findings:
+    """Only features that go on to a sum count. A module that just returns them is left to the one with their weight."""
+    found, inside, unknown = [], set(), []
+    sums = [node for node in nodes if node.name in SUMS and not (node.name == "sum" and node.argument(2, "keepdim"))]
+    first_sums: dict[Node, Node] = {}
+    for total in sums:
+        first_sums |= dict.fromkeys(ancestors(total.operands, first_sums.__contains__), total)
     for candidate in candidates(nodes, sizes):
-        if candidate.node in inside or candidate.node not in summed:
+        if candidate.node in inside or candidate.node not in first_sums:
             continue
         if expansion := _recognised(candidate):
             found.append(expansion)
             inside |= set(candidate.region)
         elif _looks_like_a_basis(candidate):
-            reason = "its basis is not written as B-splines, polynomials, sinusoids or bumps of a known form"
-            if candidate.is_trained:
-                reason = "its features have trained parameters, such as centres, widths or frequencies"
-    return found, reason
+            unknown.append(candidate)
+    known = {expansion.node for expansion in found}
+    unknown = [candidate for candidate in unknown if known.isdisjoint(candidate.region)]
+    either: list[Expansion | Candidate] = [*found, *unknown]
+    weights = {source for basis in either for source in first_sums[basis.node].sources - basis.z.sources}
+    return Findings(found, _why_not(unknown[0]) if unknown else None, weights)
+
+
+def _why_not(candidate: Candidate) -> str:
+    if candidate.is_trained:
+        return "its features have trained parameters, such as centres, widths or frequencies"
+    steps = ", ".join(sorted(candidate.names - LAYOUT - {"getitem", "with_item"}))
+    return f"its basis is not written as B-splines, polynomials, sinusoids or bumps of a known form; it uses {steps}"
 
 
 def candidates(nodes: list[Node], sizes: dict[Any, int]) -> Iterator[Candidate]:
@@ -83,6 +97,5 @@ def _recognised(candidate: Candidate) -> Expansion | None:
 
 def _looks_like_a_basis(candidate: Candidate) -> bool:
     """Whether z meets a curve after it is spread, or several curves of it are put together."""
-    curves = SMOOTH | COMPARISONS | {"pow", "square", "relu", "silu"}
-    is_spread_first = any(step.name in curves and step.size != candidate.z.size for step in candidate.region)
+    is_spread_first = any(step.name in _CURVES and step.size != candidate.z.size for step in candidate.region)
     return candidate.count > 2 and (is_spread_first or candidate.node.name in JOINS)

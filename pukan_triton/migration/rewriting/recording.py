@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..report import Unsupported
 from . import runtime
-from .graph import ARITHMETIC, SMOOTH, SUMS, Node, leaves, mapped, plain, product
+from .graph import ARITHMETIC, SMOOTH, Node, is_basic, leaves, mapped, plain, product
 from .observing import Observer
 
 _FACTS = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "len", "dtype", "device", "layout", "type"}
@@ -34,7 +34,7 @@ _SPELLINGS = {
 }
 _NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 _FILLS = {"ones_like": 1, "zeros_like": 0, "empty_like": 0, "new_ones": 1, "new_zeros": 0, "new_empty": 0}
-_LONGEST_RUN = 400  # of operations with no sum among them. Recording takes a millisecond or two for each
+_MOST_NODES = 5000  # recording takes up to a millisecond for each
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -126,8 +126,8 @@ class Recorder(TorchFunctionMode):
         node.shape, node.dtype, node.device = tuple(map(self.node_of, fake.shape)), fake.dtype, fake.device
         self._current[id(fake)] = fake, node
         self.nodes.append(node)
-        if len(self.nodes) > _LONGEST_RUN and not any(step.name in SUMS for step in self.nodes[-_LONGEST_RUN:]):
-            raise Unsupported("its code loops over edges or features in hundreds of operations", lasting=True)
+        if len(self.nodes) > _MOST_NODES:
+            raise Unsupported("its code loops over edges or features in thousands of operations", lasting=True)
         return node
 
     def _record(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -203,7 +203,7 @@ class Recorder(TorchFunctionMode):
             return node
         if node.name == "reshape" and result.dtype != first.dtype:
             raise Unsupported("its code views a tensor as another dtype")
-        is_whole = node.name == "getitem" and _is_basic(node.args[1]) and product(shape) == first.size
+        is_whole = node.name == "getitem" and is_basic(node.args[1]) and product(shape) == first.size
         if node.name == "reshape" or is_whole:
             return Node("reshape", "reshape", (first, shape))
         pairs = zip(reversed(first.shape or ()), reversed(shape), strict=False)
@@ -211,11 +211,14 @@ class Recorder(TorchFunctionMode):
             return Node("expand", "expand", (first, shape))
         if node.name == "to" and not node.kwargs.keys() & {"memory_format", "copy"}:
             return Node("to" if result.is_floating_point() else "rounding", "to", (first,), kind)
+        if node.name in ("addmm", "baddbmm") and not node.kwargs and first.dtype == result.dtype:
+            self.nodes.append(Node("matmul", torch.matmul, node.args[1:], {}, shape, result.dtype, result.device))
+            return Node("add", operator.add, (self.nodes[-1], first))
         if node.name == "permute":
             sizes = range(2, 2 + len(shape))
             moved = function(torch.empty(*sizes, device="meta"), *node.args[1:], **node.kwargs) if shape else result
             return Node("permute", "permute", (first, tuple(map(sizes.index, moved.shape))))
-        if node.name in SMOOTH | {"clamp"} and first.name == "expand" and node.operands == [first]:
+        if node.name in SMOOTH | {"clamp", "pow", "square"} and first.name == "expand" and node.operands == [first]:
             narrow = first.args[0]  # do it before the values are repeated
             early = Node(
                 node.name,
@@ -254,12 +257,6 @@ def _canonical(function: Any, args: Any) -> tuple[str, Callable | str, Any]:
 
 def _shares_memory(a: Tensor, b: Tensor) -> bool:
     return a.untyped_storage()._cdata == b.untyped_storage()._cdata
-
-
-def _is_basic(index: Any) -> bool:
-    """Whether the index keeps the elements in order."""
-    parts = index if isinstance(index, tuple) else (index,)
-    return all(part is None or part is ... or isinstance(part, slice | int) for part in parts)
 
 
 def _autocast_state() -> list[Any]:

@@ -50,7 +50,7 @@ def _in_dtype(dtype: torch.dtype, function: Callable, z: Tensor, weight: Tensor,
 
 
 def mixed(weight: Tensor, mix: Tensor) -> Tensor:
-    """A weight for the layer's polynomials as one for Chebyshev's."""
+    """A weight for the layer's polynomials as one for the kernels'."""
     together = math.gcd(weight.shape[0], 4)  # a product with so few columns is twice as fast on several rows at once
     with modes.without_autocast(weight):
         rows = weight.to(mix.dtype).reshape(-1, together * weight.shape[1])

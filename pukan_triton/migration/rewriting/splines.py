@@ -55,6 +55,7 @@ def as_splines(candidate: Candidate) -> Expansion | None:
             candidate.count,
             splines(degree, forgiving),
             [candidate.widened(knots)],
+            signed=[graph.call("diff", knots, dim=axis - len(frame) - 1)],
         )
         if all(_agrees_on_knots(candidate, found, held, *case) for case in ((1.0, False), (1.0, True), (1e-5, False))):
             return found
