@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..bases import BASES
 from ..grid.module import GridModule
+from ..grid.ranges import robust_range
 from ..grid.settings import Grid, checked_count
 from ..modes import without_autocast
 from ..ops import check_input
@@ -20,6 +21,7 @@ Layer = TypeVar("Layer", bound=GridModule)
 Span = tuple[Tensor, Tensor]
 
 _AIM = 1e-3
+_MOST_OUTSIDE = 0.05  # the share of a column of x that may stay where edges are flat
 _PROBES = 4096
 _PADDINGS = (0, 0.5, 1, 2, 3)  # spacings beyond each end of the span, which help the fit there
 
@@ -101,6 +103,12 @@ def _candidates(grid: Grid, num_centers: int, inputs: Tensor, is_hidden: bool) -
     tail = spacing * (2 + 4 * grid.scale**2)  # further out, edges no longer bend
     used = (least - margin).clamp(lo - tail, hi - spacing), (most + margin).clamp(lo + spacing, hi + tail)
     whole = used[0].where(least < lo, lo), used[1].where(most > hi, hi)
+    widens = False
+    if not is_hidden and len(rows := inputs[_PROBES:]):
+        # Where much of x lies beyond even that, the copy could not learn from it. Its domain must reach that far.
+        is_short = ((rows < whole[0].to(rows)) | (rows > whole[1].to(rows))).sum(0).cpu() > _MOST_OUTSIDE * len(rows)
+        (start, end), widens = robust_range(rows), bool(is_short.any())
+        whole = whole[0].minimum(start).where(is_short, whole[0]), whole[1].maximum(end).where(is_short, whole[1])
     # A hidden layer need not keep a part of its domain that no input reaches.
     used = used[0], used[1].maximum(used[0] + spacing)
     kept = used if is_hidden else whole
@@ -114,6 +122,6 @@ def _candidates(grid: Grid, num_centers: int, inputs: Tensor, is_hidden: bool) -
             pad = padding * (end - start) / steps
             yield kept, grid.on_range(start - pad, end + pad, num_centers=num_centers, scale=scale)
     # Kinks need the old centres kept.
-    for per_spacing in range((num_centers - 1) // (grid.num_centers - 1), 1, -1)[:2]:
+    for per_spacing in () if widens else range((num_centers - 1) // (grid.num_centers - 1), 1, -1)[:2]:
         nested = least_squares.aligned(grid, num_centers, per_spacing)
         yield whole, dataclasses.replace(nested, scale=grid.scale * per_spacing) if basis.has_scale else nested
