@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from . import back_ends, modes, ops, starts
-from .grid import Domain, Grid
+from .grid import Domain, Grid, ranks
 from .grid.module import GridModule
 from .grid.ranges import as_tensor, columns_where, fitted_domain
 from .grid.settings import checked_count
@@ -115,7 +115,7 @@ class BasisLayer(GridModule):
         """psi at x, (*, I, G): the layer is linear in these. Weights may be fitted to them, so an open domain is
         chosen here, and kept."""
         ops.check_input(z := self.basis_input(x), self.in_features)
-        if self._watching and self.training and modes.can_wait_for(self.grid_table) and not self.domain_chosen:
+        if self.training and self._is_choosing() and not self.domain_chosen:
             self.keep_domain(z)
         return ops.features(z, self._like_a_layers_weight(), self.table_for_call(), self.backend)
 
@@ -138,3 +138,6 @@ class BasisLayer(GridModule):
             return f"{sizes}, {error}"
         domain = grid.domain[0] if len(grid.domain) == 1 else "per input"
         return f"{sizes}, basis={grid.basis!r}, scale={grid.scale:g}, domain={domain}, normalize={grid.normalize}"
+
+
+ranks.adapt_ddp()

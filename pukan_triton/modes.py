@@ -208,11 +208,15 @@ def is_sharded(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
-def data_parallel_group(sharded: bool) -> Any:
-    """The ranks that are known to be making this call together, under DDP or FSDP; or None."""
-    if wrapper := getattr(nn.parallel.DistributedDataParallel, "_active_ddp_module", None):
-        return None if wrapper._join_config.enable else wrapper.process_group  # under `join`, some may have finished
-    return torch.distributed.group.WORLD if sharded else None
+def running_ddp() -> Any:
+    """The DDP wrapper whose forward pass every rank is known to be in; or None."""
+    wrapper = getattr(nn.parallel.DistributedDataParallel, "_active_ddp_module", None)
+    return None if wrapper is None or is_joined(wrapper) else wrapper
+
+
+def is_joined(wrapper: Any) -> bool:
+    """Under DDP's `join`, some ranks may have finished."""
+    return wrapper._join_config.enable
 
 
 def constant_when_compiled(function: Function) -> Function:

@@ -42,6 +42,45 @@ def sharded(model):
     return model
 
 
+class Uneven(torch.nn.Module):
+    """Calls its layer as often as it is told to, on different rows."""
+
+    def __init__(self, frozen=False):
+        super().__init__()
+        self.layer, self.offset = PUKANLayer(2, 1).requires_grad_(not frozen), torch.nn.Parameter(torch.zeros(1))
+
+    def forward(self, x, calls=1):
+        return sum((self.layer(rows + shift).mean(0) for shift, rows in enumerate([x] * calls)), 1 * self.offset)
+
+
+def check_uneven_calls(x, rank):
+    cases = {  # the model, DDP's keywords, each rank's calls, and the range of all their rows
+        "rank 0 skips": (Uneven(), {"find_unused_parameters": True}, (0, 1), (8, 11)),
+        "rank 1 skips a frozen layer": (Uneven(frozen=True), {}, (1, 0), (5, 8)),
+        "rank 1 calls more often": (Uneven(), {}, (1, 3), (5, 13)),
+    }
+    for name, (model, keywords, calls, ends) in cases.items():
+        wrapped = DDP(model, **keywords)
+        for _ in range(75):  # past the end of the watch
+            wrapped(x, calls[rank]).sum().backward()
+        torch.testing.assert_close(torch.tensor(model.layer.domain), torch.tensor([ends] * 2).float(), atol=0.4, rtol=0)
+        check_equal(name, model.layer)
+
+
+def check_as_one_process(x):
+    """From the first step on, with a domain that grows."""
+    both = [torch.empty_like(x) for _ in range(2)]
+    dist.all_gather(both, x)
+    wrapped = DDP(PUKAN([2, 3, 1]))
+    alone = copy.deepcopy(wrapped.module)
+    for step in range(1, 4):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            alone(step * torch.cat(both)).mean().backward()
+        wrapped(step * x).mean().backward()
+    torch.testing.assert_close(*[[weight.grad for weight in model.parameters()] for model in (wrapped, alone)])
+
+
 def main():
     torch.manual_seed(rank := int(os.environ["RANK"]))
     x = own_rows(rank)
@@ -76,6 +115,9 @@ def main():
         lo, hi = network.layers[0].grid.bounds()
         assert lo.max() < 5.4 and hi.min() > 10.6, name
         check_equal(name, network)
+
+    check_uneven_calls(x, rank)
+    check_as_one_process(x)
 
     with (uneven := DDP(PUKAN([2, 3, 1]))).join():
         for _ in range(3 + rank):

@@ -122,6 +122,65 @@ def test_prediction_chooses_nothing():
     assert not layer.domain_chosen
 
 
+def by_hand(model, batches):
+    for x, y in batches:
+        gradients = torch.autograd.grad((model(x) - y).square().mean(), model.parameters())
+        for weight, gradient in zip(model.parameters(), gradients, strict=True):
+            weight.data -= 3e-3 * gradient.sign()
+
+
+def train_compiled(model, batches):
+    torch.compiler.reset()
+    train(torch.compile(model, fullgraph=True, backend="aot_eager"), batches)
+
+
+@pytest.mark.parametrize("loop", [train, by_hand, train_compiled])
+@both_builds
+def test_training_in_eval_mode_chooses_the_domain(build, loop):
+    x, model = RANGES["(5, 8)"](), build([1, 8, 1]).eval()
+    loop(model, [(x, torch.sin(3 * x))] * 200)
+    assert r_squared(model, x, torch.sin(3 * x)) > 0.98
+
+
+def test_training_in_eval_mode_sees_every_call_of_a_step_even_with_no_gradient():
+    layer, x = PUKANLayer(1, 1, basis="cubic").eval(), 5 + torch.rand(50, 1)
+    optimiser = torch.optim.Adam(layer.parameters())
+    for _ in range(2):
+        (layer(x) + layer(x + 3)).sum().backward()
+        optimiser.step()
+    assert layer.domain == pytest.approx((5, 9), abs=0.2)
+
+
+def test_validation_between_the_first_steps_leaves_the_domain_alone():
+    layer, x = PUKANLayer(1, 1), 5 + torch.rand(10, 50, 1)
+    for rows in x:
+        train(layer.train(), [(rows, rows)]).eval()(10 * rows), layer(10 * rows)
+    assert layer.domain == pytest.approx((5, 6), abs=0.1)
+
+
+@pytest.mark.parametrize("loop", [train, train_compiled, lambda model, batches: train(model.eval(), batches)])
+@pytest.mark.parametrize("lo", [-4, 0], ids=["both ways", "one way"])
+def test_data_that_outgrow_the_domain_late_in_training_get_an_error(loop, lo):
+    early, late = 2 * torch.rand(150, 32, 1) - 1, lo + (4 - lo) * torch.rand(500, 32, 1)
+    model, batches = PUKAN([1, 1]), iter([(x, x) for x in (*early, *late)])
+    with pytest.raises(ValueError, match=r"columns \[0\].*refine"):
+        loop(model, batches)
+    assert next(batches)[0].max() > 1
+    wider = train(model.refine(80, late.view(-1, 1)).train(), [(x, x.sin()) for x in late], 3e-2)
+    assert r_squared(wider, late[0], late[0].sin()) > 0.99
+
+
+@pytest.mark.parametrize("batch", [1, 32])
+def test_late_outliers_and_predictions_are_no_error(batch):
+    layer, x = PUKANLayer(1, 1), 2 * torch.rand(700, batch, 1) - 1
+    before = train(layer, [(rows, rows) for rows in x]).domain
+    for step, rows in enumerate(x):
+        layer.train()(rows.masked_fill(torch.rand_like(rows) < 0.05, 99) + 9 * (300 < step < 370))
+    for rows in x:
+        layer.eval()(rows + 9)
+    assert layer.domain == before
+
+
 def after_one_batch():
     return train(PUKANLayer(2, 1), [(torch.rand(50, 2), torch.rand(50, 1))])
 
@@ -166,7 +225,7 @@ def test_an_open_domain_travels_too():
 
 
 @both_builds
-def test_a_settled_domain_is_not_looked_at_again(build, monkeypatch):
+def test_a_settled_domain_is_not_looked_at_in_every_call(build, monkeypatch):
     x = torch.randn(choosing.QUIET_CALLS + 5, 64, 10)
     model = train(build([10, 3, 1]), [(rows, rows[:, :1]) for rows in x])
     monkeypatch.delattr(choosing, "observe")

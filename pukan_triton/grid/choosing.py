@@ -1,11 +1,12 @@
 """Choosing a domain from the first training batches, for a layer that was given none.
 
 Edges are flat outside the domain, so a wrong one would silently learn a constant. The first batch sets it. Later ones
-revise it while little has been learned, and are then watched a while longer: data that still leave it get an error.
+revise it while little has been learned, and are then watched: at first every call, and later one now and then. Data
+that still leave it get an error.
 """
 
+import math
 import warnings
-import weakref
 from typing import Any
 
 import torch
@@ -15,32 +16,66 @@ from torch import Tensor
 from .. import modes
 from . import ranges, table
 from .evidence import Batch, Evidence
+from .notes import notes_for, some_rows
 
 REVISING_CALLS, REVISING_ROWS = 32, 500  # the domain may change until both are reached,
 REPEATS = 4  # or until the first batch has come round this often, so that all the data have been seen
 QUIET_CALLS = 64  # with nothing new, which end the watch
+SPOT_CHECK_PAUSE = 60  # calls. The period is then prime, so each of a step's several calls gets its turn
+_MOST_OUTSIDE = 0.25  # the share of a column that may lie where edges are flat
 _ENOUGH_ROWS = 16  # to tell a trend from chance
 _TINY_SPAN = 0.05  # data in (0, 1) that span less would fall between two of the default centres
 
 
-def observe(x: Tensor, values: Tensor, buffer: Tensor, centres: int, learned: bool, sharded: bool) -> bool:
-    """Take in a training batch, and update the table and the evidence in place. Returns whether to go on watching.
+def observe(
+    x: Tensor, values: Tensor, buffer: Tensor, centres: int, learned: bool, sharded: bool, weight_in_eval: Tensor | None
+) -> float:
+    """See a call with gradients, and update the table and the evidence in place.
+
+    Returns the number of calls that may now pass unseen, which is infinite once the domain needs no more care.
 
     Args:
         learned: whether x comes from trained parameters.
         sharded: whether FSDP manages the layer.
+        weight_in_eval: the layer's weight if it is in eval mode, where only its changes tell that it is being trained.
     """
+    is_first, notes = not values[table.DOMAIN_CHOSEN], notes_for(buffer)
+    pause = 0 if is_first else pause_for(buffer)
+    if pause == math.inf or (modes.is_in_backward() and not is_first):  # activation checkpointing repeats a call
+        return pause
+    if (rows := notes.training_rows(x, weight_in_eval)) is None:
+        return pause
+    if pause:
+        if not learned:
+            _spot_check(some_rows(rows), values, buffer, centres)
+        return pause
+    group = dist.group.WORLD if sharded else None
+    if wrapper := modes.running_ddp():  # see `ranks`
+        all_are_here = notes.all_will_call and not (wrapper.find_unused_parameters or wrapper.static_graph)
+        group, notes.all_will_call, notes.learned = wrapper.process_group, False, learned
+        if not all_are_here:
+            notes.deferred.append(some_rows(rows))
+            return 0
+    return take_in(rows, values, buffer, centres, learned, group)
+
+
+def pause_for(buffer: Tensor) -> float:
+    """For a domain that has been chosen."""
+    calls, _, quiet_calls, _ = Evidence.counts(buffer)
+    if calls:
+        return 0
+    return SPOT_CHECK_PAUSE if quiet_calls else math.inf
+
+
+def take_in(x: Tensor, values: Tensor, buffer: Tensor, centres: int, learned: bool, group: Any) -> float:
+    """A training batch, while the domain is being chosen or watched. Returns what `observe` does."""
     inputs, is_first = x.shape[-1], not values[table.DOMAIN_CHOSEN]
     seen = Evidence.blank(inputs) if is_first else Evidence.read(buffer)
-    if not (is_first or seen.calls):
-        return False
-    if not is_first and modes.is_in_backward():  # activation checkpointing repeats a call
-        return True
     grid = table.decode(values, inputs, centres)
-    domain, group = torch.stack(grid.bounds()).expand(2, inputs), modes.data_parallel_group(sharded)
+    domain = table.bounds(values, inputs)
     may_revise = seen.repeats < REPEATS and (seen.calls < REVISING_CALLS or (seen.rows < REVISING_ROWS and not learned))
 
-    if not is_first and not torch.equal(domain.to(buffer.dtype), seen.domain.to(buffer.dtype)):
+    if not is_first and not _is_own(domain, seen, buffer):
         seen.quiet_calls, may_revise = seen.quiet_calls + 1, False  # someone else's table, which is left alone
     elif (batch := Batch.of(x, learned, group)).rows:
         seen.add(batch)
@@ -57,18 +92,17 @@ def observe(x: Tensor, values: Tensor, buffer: Tensor, centres: int, learned: bo
             _refuse_strays(seen, batch, centres)
 
     watching = may_revise or not (learned or seen.quiet_calls >= QUIET_CALLS)
-    if watching:
-        seen.write(buffer)
-    else:
-        buffer.zero_()
-    return watching
+    if not watching:
+        seen.calls, seen.quiet_calls = 0, int(not learned)
+    seen.write(buffer)
+    return 0 if watching else pause_for(buffer)
 
 
-def stop_revising(values: Tensor, buffer: Tensor, centres: int) -> None:
+def stop_revising(values: Tensor, buffer: Tensor) -> None:
     """Keep the present domain, because something now depends on it, and watch that the training data stay in it."""
     seen = Evidence.blank(buffer.shape[1])
     seen.calls, seen.rows, seen.repeats = 1, 1, REPEATS
-    seen.domain = torch.stack(table.decode(values, buffer.shape[1], centres).bounds()).expand_as(seen.domain)
+    seen.domain = table.bounds(values, buffer.shape[1])
     seen.lowest[:], seen.highest[:] = seen.domain
     seen.write(buffer)
 
@@ -87,12 +121,44 @@ def _domain_for(seen: Evidence) -> Tensor:
 def _refuse_strays(seen: Evidence, batch: Batch, centres: int) -> None:
     lo, hi = seen.domain
     seen.lowest, seen.highest = seen.lowest.clamp(min=lo), seen.highest.clamp(max=hi)  # what is beyond stays a stray
-    bend = (hi - lo) * min(0.1, 2 / centres)  # edges still bend this far out
-    if columns := ranges.columns_where(batch.lies_outside(lo - bend, hi + bend) & (seen.strays >= _ENOUGH_ROWS)):
+    _refuse(batch.lies_outside(*_where_edges_bend(seen.domain, centres)) & (seen.strays >= _ENOUGH_ROWS))
+
+
+def _spot_check(rows: Tensor, values: Tensor, buffer: Tensor, centres: int) -> None:
+    """One odd batch must not end a long run, so it takes several checks to bring the share outside to its limit."""
+
+    def own_limits() -> Tensor | None:
+        domain = table.bounds(values, rows.shape[1])
+        return _where_edges_bend(domain, centres).to(rows) if _is_own(domain, Evidence.read(buffer), buffer) else None
+
+    if (notes := notes_for(buffer)).limits is None:
+        notes.limits = own_limits()
+    if notes.limits is None or not len(rows):
+        return
+    share = ((rows < notes.limits[0]) | (rows > notes.limits[1])).cpu().numpy().mean(0)
+    notes.outside = outside = notes.outside + (share - notes.outside) * min(len(rows), 8) / 64
+    if outside.max() > _MOST_OUTSIDE and own_limits() is not None:  # the table may have been overwritten since
+        _refuse(torch.from_numpy(outside > _MOST_OUTSIDE))
+
+
+def _is_own(domain: Tensor, seen: Evidence, buffer: Tensor) -> bool:
+    """Whether the table still holds the domain that this evidence led to."""
+    return torch.equal(domain.to(buffer.dtype), seen.domain.to(buffer.dtype))
+
+
+def _where_edges_bend(domain: Tensor, centres: int) -> Tensor:
+    lo, hi = domain
+    bend = (hi - lo) * min(0.1, 2 / centres)
+    return torch.stack([lo - bend, hi + bend])
+
+
+def _refuse(has_left: Tensor) -> None:
+    if columns := ranges.columns_where(has_left):
         raise ValueError(
             f"Input columns {columns} have left the domain that the first batches showed, and edges are flat out "
             "there. Before training, call fit_domain(x) on all the data or pass domain=(lo, hi); or shuffle the data. "
-            "To predict, call eval() first."
+            "To go on from here, refine(num_centers, x) widens the domain and keeps the function. To predict, call "
+            "eval() first."
         )
 
 
@@ -106,16 +172,16 @@ def _warn_if_ranks_may_differ() -> None:
         )
 
 
-_settled: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()  # evidence that need not be fetched again
-
-
 @torch.library.custom_op("pukan_triton::observed", mutates_args=())
-def observed(x: Tensor, values: Tensor, buffer: Tensor, centres: int, learned: bool, sharded: bool) -> Tensor:
+def observed(
+    x: Tensor, values: Tensor, buffer: Tensor, centres: int, learned: bool, sharded: bool, weight_in_eval: Tensor | None
+) -> Tensor:
     """`observe` for compiled and transformed code. Returns a copy of the table, and the graph reads nothing else of
     it: so the update need not be declared, and no later one can reach what this call's backward pass reads."""
-    is_due = buffer.untyped_storage() not in _settled and not modes.is_captured(x)
-    if is_due and not observe(x, values, buffer, centres, learned, sharded):
-        _settled.add(buffer.untyped_storage())
+    if (notes := notes_for(buffer)).pause:
+        notes.pause -= 1
+    elif not modes.is_captured(x):
+        notes.pause = observe(x, values, buffer, centres, learned, sharded, weight_in_eval)
     return values.clone()
 
 

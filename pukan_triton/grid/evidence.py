@@ -69,9 +69,9 @@ def _room_around(rows: Tensor) -> tuple[Tensor, Tensor]:
 class Evidence:
     """It is stored in a buffer, so that DDP gives every rank the same however they began."""
 
-    calls: int  # 0 when nothing is being watched
+    calls: int  # 0 once calls are no longer watched one by one
     rows: int
-    quiet_calls: int  # since a batch last lay outside the range
+    quiet_calls: int  # since a batch last lay outside the range. After the watch, 1 if spot checks follow
     repeats: int  # of the first batch
     strays: Tensor  # for each input, the rows in the latest unbroken run of batches that lay outside the range
     first_median: Tensor
@@ -87,9 +87,14 @@ class Evidence:
 
     @staticmethod
     def read(buffer: Tensor) -> "Evidence":
-        counts, strays, median, *rest = buffer.cpu().double().clone().split([4, 1, 1, 2, _KEPT, _KEPT])
-        calls, rows, quiet_calls, repeats = map(int, counts[:, 0].nan_to_num(0, 0, 0))
+        _, strays, median, *rest = buffer.cpu().double().clone().split([4, 1, 1, 2, _KEPT, _KEPT])
+        calls, rows, quiet_calls, repeats = Evidence.counts(buffer)
         return Evidence(calls, rows, quiet_calls, repeats, strays[0], median[0], *rest)
+
+    @staticmethod
+    def counts(buffer: Tensor) -> list[int]:
+        """The first four fields alone."""
+        return [int(count) if math.isfinite(count) else 0 for count in buffer[:4, 0].tolist()]
 
     def write(self, buffer: Tensor) -> None:
         counts = self.strays.new_tensor([[self.calls], [self.rows], [self.quiet_calls], [self.repeats]])

@@ -1,5 +1,6 @@
 """A module that holds a grid in a buffer, beside the `weight` that goes with it."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeGuard
 
@@ -26,7 +27,8 @@ class GridModule(nn.Module):
     in_features: int
     _last_call: table.Examined | None = None
     _was_meta = False  # when the grid was last set or loaded
-    _watching: bool  # False once the domain is known to be settled
+    _watching: bool  # False once the domain is known to need no more care
+    _pause: float = 0  # until then, the calls that may pass between two that are seen
     _verified: bool  # whether the buffer was read and checked since it was last written, moved or cast
 
     def basis_input(self, x: Tensor) -> Tensor:
@@ -49,16 +51,16 @@ class GridModule(nn.Module):
     def keep_domain(self, x: Tensor | None = None) -> None:
         """Stop choosing the domain, after a last look at x. Training data that then leave it get an error."""
         if self._can_observe(x):
-            self._observed(x.detach(), self.grid_table)
+            self._observed(x.detach(), self.grid_table, None)
         else:
             self.grid_table.copy_(table.encode(self.grid, self.in_features, self.grid_table.dtype))
-        choosing.stop_revising(self.grid_table, self.grid_evidence, self.num_centers)
-        self._watching, self._last_call = True, None
+        choosing.stop_revising(self.grid_table, self.grid_evidence)
+        self._set_pause(0)
 
     def table_for_call(self, x: Tensor | None = None) -> GridTable:
         """The buffer as back ends take it. In training, the basis's input x has a say in a domain that was left open.
 
-        Once the domain is settled, only the first call after a move or a load waits for a device.
+        Once the domain is settled, only a spot check and the first call after a move or a load wait for a device.
         """
         values: Any = self._buffers["grid_table"]
         if not torch.compiler.is_dynamo_compiling() and (last := self._last_call) and last.still_holds(values):
@@ -76,15 +78,33 @@ class GridModule(nn.Module):
         usable = table.usable(values, feature_dtype(values.dtype))
         if modes.is_on_host(usable):
             header = table.header(usable)
-            self._basis, self._watching = header.basis.name, self._watching or not header.domain_chosen
+            self._basis = header.basis.name
+            if not header.domain_chosen:
+                self._set_pause(0)
         # Before torch 2.13, DDP's rewrite of a buffer spoils a compiled graph that saved it, unless that is a copy.
         wants_copy = torch.compiler.is_dynamo_compiling() and dist.is_available() and dist.is_initialized()
-        if (self._watching or wants_copy) and self.training and torch.is_grad_enabled() and self._can_observe(x):
-            usable = table.usable(self._observed(x, values), usable.dtype)
-        result = GridTable(usable, BASES[self._basis], self.num_centers)
-        if modes.can_wait_for(values) and usable is values and not self._watching:
-            self._last_call = table.Examined.of(result)
+        result = plain = GridTable(usable, BASES[self._basis], self.num_centers)
+        if (wants_copy or self._watching) and self._may_be_training() and self._can_observe(x):
+            copy = self._observed(x, values, None if self.training else self.weight.detach())
+            result = GridTable(table.usable(copy, usable.dtype), plain.basis, plain.num_centers)
+        if modes.can_wait_for(values) and usable is values:
+            pause = self._pause if self._watching else math.inf  # older pickles have no pause
+            self._last_call = table.Examined(plain, pause) if pause else None
         return result
+
+    def _may_be_training(self) -> bool:
+        return torch.is_grad_enabled() and (self.training or self.weight.requires_grad)
+
+    def _is_choosing(self) -> bool:
+        """Whether every training call still counts. Ranks agree on this, since their buffers do."""
+        if not self._watching or self._pause or not modes.can_wait_for(self.grid_table):
+            return False
+        if self.domain_chosen:
+            self._set_pause(choosing.pause_for(self.grid_evidence))
+        return not self._pause
+
+    def _set_pause(self, pause: float) -> None:
+        self._watching, self._pause, self._last_call = pause < math.inf, pause, None
 
     def _can_observe(self, x: Any) -> TypeGuard[Tensor]:
         """An input that the call is about to refuse is left to it."""
@@ -93,12 +113,12 @@ class GridModule(nn.Module):
         fits = x.shape[-1:] == (self.in_features,) and x.device == self.grid_table.device
         return fits and x.is_floating_point() and feature_dtype(x.dtype) == feature_dtype(self.weight.dtype)
 
-    def _observed(self, x: Tensor, values: Tensor) -> Tensor:
+    def _observed(self, x: Tensor, values: Tensor, weight_in_eval: Tensor | None) -> Tensor:
         """A copy of the table after it has seen x, which a later change of domain cannot reach."""
         state = (values.detach(), self.grid_evidence, self.num_centers, modes.is_learned(x), modes.is_sharded(self))
         if not modes.can_wait_for(x):
-            return choosing.observed(x.detach(), *state)
-        self._watching = choosing.observe(x, *state)
+            return choosing.observed(x.detach(), *state, weight_in_eval)
+        self._set_pause(choosing.observe(x, *state, weight_in_eval))
         return values.clone()
 
     @property
@@ -166,8 +186,8 @@ class GridModule(nn.Module):
     def _remember(self, grid: Grid, domain_chosen: bool, values: Tensor) -> None:
         """Keep what was last given, fitted or loaded, for `reset_parameters`, and forget what earlier calls saw."""
         self._starting_grid, self._starts_chosen, self._basis, self._verified = grid, domain_chosen, grid.basis, False
-        self._last_call, self._was_meta = None, values.is_meta
-        self._watching = not domain_chosen
+        self._was_meta = values.is_meta
+        self._set_pause(math.inf if domain_chosen else 0)
         self.register_buffer("grid_evidence", values.new_zeros(evidence.ROWS, self.in_features), persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:

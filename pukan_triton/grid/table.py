@@ -5,6 +5,8 @@ Every entry that a kernel reads is linear in the settings, so the average of two
 
 import ctypes
 import functools
+import itertools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,23 +52,26 @@ class Header(NamedTuple):
     domain_chosen: float  # 0 or 1, unless tables were averaged
 
 
-class Examined(NamedTuple):
-    """A table that was found fit for calls, and what it takes to see at once that it still is."""
+class Examined:
+    """A table that was found fit for calls, and what it takes to see at once that it still is.
 
-    table: GridTable
-    memory: Tensor  # an alias, so that no other tensor gets this address
-    address: int
-    header: Any  # a live view of it, on the CPU; on a device, of nothing
-    header_then: bytes
+    After every `pause` calls it says no once, so that the layer can look at its input.
+    """
 
-    @staticmethod
-    def of(table: GridTable) -> "Examined":
-        values = table.values
-        view = (_HEADER_BYTES[values.dtype] if values.is_cpu else ctypes.c_char * 0).from_address(values.data_ptr())
-        return Examined(table, values.detach(), values.data_ptr(), view, view.raw)
+    __slots__ = ("address", "header", "header_then", "memory", "table", "turns", "values")
+
+    def __init__(self, table: GridTable, pause: float) -> None:
+        self.table, self.values, self.address = table, table.values, table.values.data_ptr()
+        self.memory = self.values.detach()  # an alias, so that no other tensor gets this address
+        viewed = _HEADER_BYTES[self.values.dtype] if self.values.is_cpu else ctypes.c_char * 0
+        self.header = viewed.from_address(self.address)  # a live view, on the CPU; on a device, of nothing
+        self.header_then = self.header.raw
+        self.turns = itertools.cycle([True] if pause == math.inf else [True] * int(pause) + [False])
 
     def still_holds(self, values: Tensor) -> bool:
-        return values is self.table.values and values.data_ptr() == self.address and self.header.raw == self.header_then
+        if values is self.values and values.data_ptr() == self.address and self.header.raw == self.header_then:
+            return next(self.turns)
+        return False
 
 
 def length(inputs: int) -> int:
@@ -88,16 +93,16 @@ def encode(grid: Grid, inputs: int, dtype: torch.dtype, domain_chosen: bool = Tr
 @np.errstate(over="ignore")
 def entries_of(grid: Grid, inputs: int, dtype: torch.dtype, domain_chosen: bool = True) -> np.ndarray:
     """The part of the table that back ends read."""
-    bounds = np.broadcast_to(np.array(grid.domain).T, (2, inputs))
-    widths = bounds[1] - bounds[0]
-    if dtype != torch.float64 and not (abs(bounds).max() < 1e38 and widths.min() > 1e-37):
+    ends = np.broadcast_to(np.array(grid.domain).T, (2, inputs))
+    widths = ends[1] - ends[0]
+    if dtype != torch.float64 and not (abs(ends).max() < 1e38 and widths.min() > 1e-37):
         raise ValueError("domain is too narrow or too wide for float32: rescale the inputs, or build in float64")
     entries = np.zeros(length(inputs) // COPIES)
     entries[[FORMAT, DOMAIN_CHOSEN]] = VERSION, domain_chosen
     entries[[NORMALISED if grid.normalize else UNNORMALISED, BASIS + BASES[grid.basis].slot]] = 1
     entries[SCALE:BASIS] = _pieces(np.array([grid.scale, grid.guard]), 0).T.ravel()
     # Float32 code ignores a bound's rounding error where that is harmless, so that x = hi lands on the last centre.
-    entries[BOUNDS:] = _pieces(bounds, 2**-20 * widths).ravel() * domain_chosen
+    entries[BOUNDS:] = _pieces(ends, 2**-20 * widths).ravel() * domain_chosen
     return entries
 
 
@@ -114,11 +119,16 @@ def _pieces(values: np.ndarray, negligible: np.ndarray | float) -> np.ndarray:
 def decode(table: Tensor, inputs: int, num_centers: int) -> Grid:
     """Raises `ValueError` for what is not a table of that many inputs. It waits for the device."""
     check_shape(table, inputs)
-    entries = usable(table.cpu(), torch.float64).tolist()
-    basis, scale, normalize, guard, chosen = _parse(entries)
-    bounds = np.array(entries[BOUNDS : len(entries) // COPIES]).reshape(PIECES, 2, inputs).sum(0)
-    domain = (bounds / chosen).T.tolist() if chosen else None
-    return Grid(num_centers, basis.name, scale, checked_pairs(domain, inputs), normalize, guard)
+    table = usable(table.cpu(), torch.float64)
+    basis, scale, normalize, guard, _ = _parse(table[:BOUNDS].tolist())
+    return Grid(num_centers, basis.name, scale, checked_pairs(bounds(table, inputs).T, inputs), normalize, guard)
+
+
+def bounds(table: Tensor, inputs: int) -> Tensor:
+    """lo and hi, as (2, inputs) in float64 on the CPU."""
+    entries = usable(table.cpu(), torch.float64)
+    pieces, chosen = entries[BOUNDS : len(entries) // COPIES].reshape(PIECES, 2, inputs), entries[DOMAIN_CHOSEN]
+    return sum(pieces[1:], pieces[0]) / chosen if chosen else entries.new_tensor([[0], [1]]).repeat(1, inputs)
 
 
 def header(table: Tensor) -> Header:
