@@ -1,21 +1,46 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := CMakeLists.txt $(wildcard csrc/*)
+PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal
+# Several test processes share the cores, so an idle thread must sleep rather than spin.
+SHARING := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive
 
-.PHONY: bench test simulate sanitize lint
+.PHONY: bench test wheel oldest simulate sanitize lint
 
 bench: .venv/installed
 	$(BIN)/python -m bench $(ARGS)
 
 test: .venv/installed
-	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal --benchmark-disable $(ARGS)
+	$(SHARING) $(BIN)/python $(PYTEST) --benchmark-disable --ignore tests/test_manual.py $(ARGS)
+
+# The package as users install it, on the oldest supported versions. It is first built with no compiler and given only
+# its required dependencies; then the real wheel replaces it. On x86-64 this torch is a CUDA build, which takes 5 GB.
+OLDEST_PYTHON ?= $(shell PYENV_VERSION=3.10 python3.10 -c "import sys; print(sys.executable)" 2>/dev/null || echo $(PYTHON))
+OLDEST := build/oldest
+OLDEST_INSTALL := $(OLDEST)/bin/pip install --quiet --no-compile --no-cache-dir --constraint constraints-oldest.txt
+wheel:
+	$(OLDEST_PYTHON) -m venv --clear $(OLDEST)
+	CXX=no-such-compiler $(OLDEST_INSTALL) . pytest
+	cd $(OLDEST) && $(SHARING) bin/python -m pukan_triton | grep "the CPU kernels were not built"
+	$(SHARING) $(OLDEST)/bin/python -m pytest tests/test_manual.py -k README
+	$(OLDEST)/bin/pip uninstall --quiet --yes pukan_triton
+	$(OLDEST)/bin/pip wheel --quiet --no-deps --wheel-dir $(OLDEST)/dist .
+	$(OLDEST_INSTALL) "$$(ls $(OLDEST)/dist/*.whl)[test]"
+	cd $(OLDEST) && $(SHARING) bin/python -m pukan_triton | grep "^| native "
+	$(SHARING) $(OLDEST)/bin/python $(PYTEST) tests/test_manual.py
+
+# The main tests on those versions: the ones that lean on torch and Triton.
+MAIN_TESTS := accelerate accelerate_edits analysis checkpoints conv defaults derivatives estimators fit grid hosts \
+    sweep tensors tracing transforms triton values
+oldest: wheel
+	$(SHARING) $(OLDEST)/bin/python $(PYTEST) --benchmark-disable --disable-warnings $(MAIN_TESTS:%=tests/test_%.py) $(ARGS)
 
 # The compiled Triton kernels' values, on simulated cards. SIMULATOR is the folder that holds the package gpu_sim.
 SIMULATOR ?= ../shared
 simulate: .venv/installed
 	for card in h100 a100; do \
 	    GPU_SIM_CARD=$$card PYTHONPATH=$(SIMULATOR) OMP_NUM_THREADS=1 \
-	    $(BIN)/python -m pytest -p tests.simulator -n auto --maxprocesses 8 --dist worksteal tests/test_compiled.py $(ARGS) || exit 1; \
+	    $(BIN)/python $(PYTEST) -p tests.simulator tests/test_compiled.py $(ARGS) || exit 1; \
 	done
 
 # The CPU kernels' tests for each instruction set that this machine runs, under AddressSanitizer and UBSan.
@@ -28,7 +53,7 @@ sanitize: .venv/installed
 	for set in $$sets; do \
 	    ATEN_CPU_CAPABILITY=$$set PUKAN_TEST_LIBRARY=build/sanitized/site/_pukan_triton_cpu/$$set.so ASAN_OPTIONS=detect_leaks=0 \
 	    LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	    $(BIN)/python -m pytest -q --capture=sys tests/test_native.py || exit 1; \
+	    $(SHARING) $(BIN)/python -m pytest -q --capture=sys tests/test_native.py || exit 1; \
 	done
 
 lint: .venv/installed

@@ -1,4 +1,4 @@
-"""The examples, the docs' code and the command-line tools, run as users run them."""
+"""The examples and the command-line tools, run as users run them."""
 
 import json
 import re
@@ -8,15 +8,7 @@ import torch
 
 from examples import beam, burgers, franke, helmholtz, kernel_ridge, kovasznay, wave_equation
 
-from .processes import ROOT, run_python
-
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_docs_code_runs(page, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    run_python("-c", "\n".join(blocks), cwd=tmp_path, PYTHONPATH=str(ROOT), MPLBACKEND="agg")
+from .processes import run_python
 
 
 def test_the_papers_network_fits_frankes_function():
