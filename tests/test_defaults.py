@@ -65,10 +65,11 @@ def test_any_units_train_on_any_batch_size(build, lo, width, batch):
     assert r_squared(model, x, y) > 0.95
 
 
-@pytest.mark.parametrize("rate", [1e-3, 1e-2])
+@pytest.mark.parametrize(("rate", "seeds"), [(1e-3, 1), (1e-2, 5)])  # at 1e-2, rounding alone moves a run by points
 @both_builds
-def test_eight_layers_learn_the_digits(build, rate):
-    assert defaults.score(build, defaults.Setting("digits", 8, 32, rate), seed=0, steps=300) > 94
+def test_eight_layers_learn_the_digits(build, rate, seeds):
+    setting = defaults.Setting("digits", 8, 32, rate)
+    assert np.mean([defaults.score(build, setting, seed, steps=300) for seed in range(seeds)]) > 94
 
 
 def test_inductor_chooses_the_domain_that_eager_mode_does():
