@@ -26,7 +26,7 @@ from bench.stand_ins import (
 )
 from pukan_triton import accelerate, derivatives
 from pukan_triton.migration import accelerated
-from pukan_triton.migration.rewriting import objections
+from pukan_triton.migration.rewriting import objections, runtime
 from pukan_triton.ops import convolution
 
 from .accuracy import value_and_gradients
@@ -236,6 +236,29 @@ def test_convolutions(rank, settings, kernel_calls, monkeypatch):
     assert kernel_calls["expand"] and kernel_calls["contract"]
 
 
+@pytest.mark.parametrize(
+    ("build", "joined"),
+    [
+        (lambda: EfficientKANStandIn(4, 3), (True, False)),
+        (lambda: FastKANStandIn(4, 3, norm=False), (True, True)),
+        (lambda: FastKANStandIn(4, 3), (False, False)),
+        (lambda: Written(lambda m, x: m.widths[None, :3] + m.summed(m.bumps(x))), (False, True)),
+        (lambda: Written(lambda m, x: m.summed(m.bumps(x)) + F.silu(x) @ m.centres[:, :3]), (True, False)),
+        (lambda: Written(lambda m, x: (y := m.summed(m.bumps(x))) + m.widths[:3] + y.sin()), (False, False)),
+    ],
+)
+def test_a_silu_branch_of_the_same_input_and_a_bias_join_the_kernel(build, joined, backend, monkeypatch):
+    (original, model, _), seen, stacked = pair(build), set(), runtime.stacked
+
+    def watched(x, grids, parameters, backend):
+        seen.add(tuple(parameter is not None for parameter in parameters[1:]))
+        return stacked(x, grids, parameters, backend)
+
+    monkeypatch.setattr(runtime, "stacked", watched)
+    assert_as_accurate(model, original, torch.randn(2, 30, 4))
+    assert seen == {joined}
+
+
 def test_a_basis_and_its_weight_in_a_sequential(kernel_calls):
     original, model, report = pair(
         lambda: nn.Sequential(FastKANStandIn(3, 2).rbf, nn.Flatten(), nn.Linear(24, 2)), torch.rand(5, 3)
@@ -408,7 +431,8 @@ def test_pykans_loop_over_symbolic_edges_runs_as_one(widths, backend):
             for edge in edges:
                 layer.fix_symbolic(*edge, "sin")
             layer.mask.data, layer.affine.data = mask, affine
-            with torch.profiler.profile() as profile, warnings.catch_warnings(action="ignore"):
+            with torch.profiler.profile() as profile, warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # edges with different functions may not be worth rolling
                 y, by_edge = layer(given := x.clone().requires_grad_())
             results.append([y, by_edge, *torch.autograd.grad(y.sum() + by_edge.std(), [given, layer.affine])])
             products = sum(event.name == "aten::mul" for event in profile.events())

@@ -204,7 +204,8 @@ def test_a_layer_that_falls_back_says_why_once(reason, kernel_calls):
     (original, model), x = pair(edited(own)), torch.randn(9, 4)
     handles = [FALLS_BACK[reason](layer) for layer in (model, original)]
     try:
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             assert_same(model, original, x), assert_same(model, original, x)
     finally:
         for handle in handles:
@@ -378,21 +379,21 @@ def offsets(layer, x):
 SHAPED_BY_A_MARGIN = {
     "after the square": lambda m, x: (-(offsets(m, x) ** 2) / m.margin).exp(),
     "after abs": lambda m, x: (offsets(m, x).abs() / -m.margin).exp(),
-    "before the shift": lambda m, x: (-((x[..., None] / m.margin - m.orders) ** 2)).exp(),
+    "before the shift": lambda m, x: (-((x[..., None] / m.margin.expand(4) - m.orders) ** 2)).exp(),
 }
 
 
-@pytest.mark.parametrize("features", SHAPED_BY_A_MARGIN.values(), ids=SHAPED_BY_A_MARGIN)
+@pytest.mark.parametrize("name", SHAPED_BY_A_MARGIN)
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.filterwarnings("ignore:an accelerated")
-def test_a_width_may_become_infinite_or_negative(features, compiled, kernel_calls):
-    original, model = pair(changed(lambda *sizes: Powers(features), lambda m: m.margin.fill_(2)))
+def test_a_width_may_become_infinite_or_negative(name, compiled, kernel_calls):
+    original, model = pair(changed(lambda *sizes: Powers(SHAPED_BY_A_MARGIN[name]), lambda m: m.margin.fill_(2)))
     torch.compiler.reset()
     run = torch.compile(model, fullgraph=True, backend="eager") if compiled else model
-    for width in (torch.inf, -7.0, 0.5):
+    for width in (1.5, torch.inf, -7.0, 0.5):
         model.margin.data.fill_(width), original.margin.data.fill_(width), kernel_calls.clear()
         assert_same(run, original, torch.rand(11, 4))
-    assert compiled or kernel_calls["forward"]
+    assert bool(kernel_calls["forward"]) == (not compiled or "shift" in name)
 
 
 def test_knots_out_of_order_are_left_to_the_layers_own_code(backend):

@@ -12,7 +12,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
-from bench.stand_ins import EfficientKANStandIn, FastKANStandIn, PaperStandIn, stack
+from bench.stand_ins import EfficientKANStandIn, FastKANStandIn, PaperStandIn, PolynomialStandIn, stack
 from pukan_triton import PUKAN, PUKANLayer, accelerate, convert
 from pukan_triton.fitting.least_squares import relative_error
 
@@ -233,6 +233,39 @@ def test_a_layer_that_does_more_than_compute_is_not_converted(extra, words):
     model = nn.Sequential(type("Edited", (FastKANStandIn,), forward)(3, 3), FastKANStandIn(3, 2))
     model[0].log = collections.defaultdict(list)
     report = convert(model, fresh=True)[1]
+    assert report.skipped == ["0"] and words in str(report)
+
+
+class Renamed(nn.Module):
+    """No library's attribute names, a trained activation, and bumps that are trained and uneven."""
+
+    def __init__(self, finish=lambda layer, y: y):
+        super().__init__()
+        self.at, self.mix = nn.Parameter(torch.linspace(-2, 2, 7) ** 3 / 4), nn.Parameter(torch.randn(3, 7, 2))
+        self.first, self.gate, self.skip, self.finish = nn.LayerNorm(3), nn.PReLU(), nn.Linear(3, 2), finish
+
+    def forward(self, x):
+        bumps = 1 - torch.tanh(self.first(x).unsqueeze(-1) - self.at) ** 2
+        return self.finish(self, torch.einsum("...ig,igo->...o", bumps, self.mix) + self.skip(self.gate(x)))
+
+
+def test_a_layer_is_converted_by_what_it_computes():
+    model, x = Renamed(), torch.randn(600, 3)
+    converted, report = convert(model, x)
+    assert isinstance(converted.base_activation, nn.PReLU) and converted.base_activation.weight.requires_grad
+    assert report.swapped == [""] and relative_error(converted(x.view(6, 100, 3)), model(x).view(6, 100, 2)) < 1.5e-3
+
+
+@pytest.mark.parametrize(
+    ("build", "words"),
+    [
+        (lambda: Renamed(lambda layer, y: y.clamp(-1e4, 1e4)), "not a sum"),
+        (lambda: Renamed(lambda layer, y: y + layer.skip.bias * layer.training), "eval mode"),
+        (lambda: PolynomialStandIn(3, 2), "no range"),
+    ],
+)
+def test_any_other_function_is_skipped_with_the_reason(build, words):
+    report = convert(nn.Sequential(build(), FastKANStandIn(2, 2)), fresh=True)[1]
     assert report.skipped == ["0"] and words in str(report)
 
 

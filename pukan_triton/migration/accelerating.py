@@ -36,7 +36,23 @@ def accelerate(model: nn.Module, example_inputs: examples.Examples | None = None
 
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module; got {type(model).__name__}")
-    modules = {module: name for name, module in model.named_modules() if _is_candidate(module)}
+    entries = survey(model, example_inputs)
+    report = Report(list(entries.values()))
+    for module, entry in entries.items():  # only now, so that a failure above leaves the model whole
+        if entry.swapped:
+            module.__class__ = accelerated.accelerated_class(accelerated.original_class(module))
+    if not report.swapped:
+        warnings.warn(f"accelerate found no layer to swap.\n{report}", stacklevel=2)
+    return report
+
+
+def survey(
+    model: nn.Module, example_inputs: examples.Examples | None = None, ignored: Collection[nn.Module] = ()
+) -> dict[nn.Module, Entry]:
+    """The model's KAN layers and KAN-like ones, each with what `accelerate` would do to it."""
+    modules = {
+        module: name for name, module in model.named_modules() if _is_candidate(module) and module not in ignored
+    }
     seen = {} if example_inputs is None else seen_calls(model, list(modules), examples.batches(example_inputs))
     entries: dict[nn.Module, Entry] = {}
     unexplained: set[nn.Module] = set()  # listed for their names alone, so a module around them may still be served
@@ -60,14 +76,7 @@ def accelerate(model: nn.Module, example_inputs: examples.Examples | None = None
         if not plan.has_run and module not in seen:
             reason = "no input that was guessed from its sizes suits it; pass example_inputs"
         entries[module] = Entry(modules[module], type(module).__name__, not reason, reason or plan.note, plan.error)
-
-    report = Report([entries[module] for module in modules if module in entries])
-    for module in modules:  # only now, so that a failure above leaves the model whole
-        if module in entries and entries[module].swapped:
-            module.__class__ = accelerated.accelerated_class(accelerated.original_class(module))
-    if not report.swapped:
-        warnings.warn(f"accelerate found no layer to swap.\n{report}", stacklevel=2)
-    return report
+    return {module: entries[module] for module in modules if module in entries}
 
 
 def _is_candidate(module: nn.Module) -> bool:

@@ -79,7 +79,8 @@ def guessed_calls(module: nn.Module) -> Iterator[Call]:
     tensors = list(filter(_is_dense, [*module.parameters(), *module.buffers()]))
     sizes = [x.shape[axis] for axis in (1, 0, 2) for x in tensors if x.dim() > axis]
     counts = [len(x) for x in tensors if not x.requires_grad and x.dim() == 1 and len(x) > 1]  # of centres, perhaps
-    unflattened = [size // count for size in sizes[:1] for count in counts if size % count == 0]
+    flat = next((x.shape[::-1] for x in tensors if x.dim() == 2), sizes[:1])
+    unflattened = [size // count for size in flat for count in counts if size % count == 0]
     widths = list(dict.fromkeys(named or unflattened + sizes or [1]))[:_MOST_WIDTHS]
     is_convolution = any(hasattr(inner, "kernel_size") for inner in module.modules()) or any(
         x.dim() > 3 for x in tensors

@@ -10,13 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from .. import modes
+from ..bases.knotted import Bumps
 from ..fitting.least_squares import MAX_FITTED_CENTERS, features_of, on_host, relative_error
 from ..grid.settings import MAX_CENTERS, checked_count
 from ..modes import evaluating
-from . import examples, probe, pykan_model
-from .calls import watching
+from . import examples, pykan_model
+from .accelerating import survey
+from .calls import guessed_calls, watching
 from .converted import AdaptedLayer, ConvertedLayer, refuse_old_checkpoints
-from .readings import EfficientKANLayer, PaperLayer, Reading, reader_for
+from .readings import Reading
 from .report import Entry, Report, Unsupported
 from .search import Job, search
 
@@ -30,7 +33,7 @@ def convert(
     tolerance: float = 1e-3,
     num_centers: int | None = None,
 ) -> tuple[nn.Module, Report]:
-    """A copy of the model with partition-of-unity layers for its PU-GKAN, FastKAN, efficient-kan and pykan ones.
+    """A copy of the model with partition-of-unity layers for its layers of splines or bumps.
 
     Args:
         example_inputs: keep the learned function, by fitting on these. A tensor, a tuple of arguments with equal
@@ -75,7 +78,7 @@ def convert(
             f"{job.new.basis}, {job.coefficients.shape[2]} → {job.new.num_centers} centres, scale {job.new.scale:.3g}"
         )
         note += ", newly initialised" if fresh else ", not reached by the examples" * (job.samples is None)
-        report.entries.append(Entry(job.name, job.reading.kind, True, note, errors.get(job.name)))
+        report.entries.append(Entry(job.name, type(job.reading.layer).__name__, True, note, errors.get(job.name)))
     for old, new in {**replacements, original: converted}.items():
         refuse_old_checkpoints(new, old.state_dict())
     report.left_behind = sorted({name for old, new in replacements.items() for name in _methods(old) - _methods(new)})
@@ -109,52 +112,67 @@ def _copy(model: nn.Module, replacements: dict[nn.Module, nn.Module] | None = No
 
 
 def _jobs(model: nn.Module, fresh: bool, num_centers: int | None, report: Report) -> list[Job]:
-    jobs, in_pykan_model = [], set()
-    for name, module in model.named_modules():
-        if pykan_model.is_pykan_model(module):
-            pykan_model.check_is_sum_network(module)
-            in_pykan_model |= set(module.modules())
-        if (reader := reader_for(module)) is None:
-            continue
+    jobs, in_pykan_model, around = [], set(), set()
+    for module in filter(pykan_model.is_pykan_model, model.modules()):
+        pykan_model.check_is_sum_network(module)
+        in_pykan_model |= set(module.get_submodule("act_fun").children())
+        around |= {module, *module.get_submodule("symbolic_fun").modules()}
+    for module, entry in survey(model, ignored=around).items():
         try:
-            reading = probe.verified_reading(module, reader)
+            reading = _reading(module)
         except Unsupported as reason:
             if module in in_pykan_model:
-                raise ValueError(f"cannot convert the pykan layer {name}: {reason}") from None
-            report.entries.append(Entry(name, reader.kind, False, str(reason)))
+                raise ValueError(f"cannot convert the pykan layer {entry.name}: {reason}") from None
+            report.entries.append(Entry(entry.name, entry.kind, False, str(reason)))
             continue
         new = _new_layer(reading, fresh, num_centers, module in in_pykan_model)
-        jobs.append(Job(name, reading, new, reading.coefficients().detach()))
+        jobs.append(Job(entry.name, reading, new, reading.coefficients.detach()))
     if not jobs:
         raise ValueError(f"convert found no layer to convert.\n{report}")
     return jobs
 
 
+def _reading(layer: nn.Module) -> Reading:
+    from .accelerated import original_class  # these import torch's compiler, which takes a second
+    from .rewriting.reading import read
+
+    if modes.has_hooks(layer) or "forward" in vars(layer):
+        raise Unsupported("it has a hook or a patched forward")
+    if any(weight.is_meta for weight in layer.parameters()):
+        raise Unsupported("it is on the meta device")
+    reasons = []
+    for call in (call for call in guessed_calls(layer) if call[0][0].dim() == 2):
+        try:
+            return read(layer, original_class(layer).forward, call)
+        except Unsupported as reason:
+            reasons.append(reason)
+    raise min(reasons, key=lambda reason: "raised" in str(reason))  # a wrong guess of its input says the least
+
+
 def _new_layer(reading: Reading, fresh: bool, num_centers: int | None, in_pykan_model: bool) -> ConvertedLayer:
-    with torch.enable_grad():  # to see which are frozen
-        coefficients, base = reading.coefficients(), reading.base()
+    coefficients, basis = reading.coefficients, reading.basis
     if not fresh and not coefficients.isfinite().all():
         raise ValueError("cannot keep a function whose weights hold NaN or infinity")
     outputs, inputs, count = coefficients.shape
-    paper = isinstance(reading, PaperLayer)
-    adapted = not (in_pykan_model or isinstance(reading, EfficientKANLayer))
-    new = (AdaptedLayer if adapted else ConvertedLayer)(
+    is_papers = isinstance(basis, Bumps) and reading.norm is None and reading.activation is None
+    is_adapted = reading.norm is not None or reading.flattens or reading.returns_tuple or reading.takes_options
+    new = (AdaptedLayer if is_adapted and not in_pykan_model else ConvertedLayer)(
         inputs,
         outputs,
         num_centers or max(count, 2),
-        basis=reading.grid().basis if paper else "gaussian",
+        basis=basis.profile.name if isinstance(basis, Bumps) else "gaussian",
         domain=torch.stack(reading.usual_range(), 1),
-        base_activation=base.activation,
-        bias=in_pykan_model or base.bias is not None,
-        init="paper" if paper else "fan_in",
+        base_activation=reading.activation,
+        bias=in_pykan_model or reading.bias is not None,
+        init="paper" if is_papers and not reading.takes_options else "fan_in",
         device=coefficients.device,
         dtype=coefficients.dtype,
     )
     if isinstance(new, AdaptedLayer):
-        new.layernorm, new.flattens, new.returns_tuple = reading.norm(), reading.flattens, reading.returns_tuple
+        new.layernorm, new.flattens, new.returns_tuple = reading.norm, reading.flattens, reading.returns_tuple
     new.training = reading.layer.training
     new.weight.requires_grad_(coefficients.requires_grad)
-    for parameter, old in ((new.base_weight, base.weight), (new.bias, base.bias)):
+    for parameter, old in ((new.base_weight, reading.base_weight), (new.bias, reading.bias)):
         if parameter is not None and old is not None:
             parameter.requires_grad_(old.requires_grad)
             if not fresh:
@@ -187,10 +205,7 @@ def _keep_function(
         raise ValueError(
             "a copy of the model calls none of its KAN layers on example_inputs; does a closure call them?"
         )
-    generator = torch.Generator().manual_seed(0)
-    unreached = [
-        (job, probe.probe_inputs(job.reading, generator, far=False)[:16]) for job in jobs if job.samples is None
-    ]
+    unreached = [(job, _usual_inputs(job.reading)) for job in jobs if job.samples is None]
 
     def output_error() -> float:
         return max(map(examples.error_by_spread, examples.outputs(converted, held_out, first_only), expected))
@@ -221,6 +236,11 @@ def _recording(jobs: list[Job]) -> Iterator[dict[str, Tensor]]:
     joined.update({name: torch.cat(calls) for name, calls in rows.items() if sum(map(len, calls))})
 
 
+def _usual_inputs(reading: Reading) -> Tensor:
+    lo, hi = reading.usual_range()
+    return lo + (hi - lo) * torch.rand(16, len(lo), generator=torch.Generator().manual_seed(0), device="cpu")
+
+
 def _edge_error(job: Job, z: Tensor) -> float:
     """Of the part of the layer's output that was fitted."""
     z = on_host(z)
@@ -228,7 +248,7 @@ def _edge_error(job: Job, z: Tensor) -> float:
         features(z).flatten(1) @ on_host(weight).flatten(1).T
         for features, weight in (
             (features_of(job.new.grid), job.new.weight),
-            (job.reading.features(), job.coefficients),
+            (job.reading.features, job.coefficients),
         )
     )
     return relative_error(result, expected)

@@ -1,6 +1,5 @@
 """The fewest centres, and a domain and scale, at which a converted model matches the original."""
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,8 +11,7 @@ from ..bases import BASES
 from ..fitting import least_squares
 from ..grid import Grid
 from .converted import ConvertedLayer
-from .readings import Reading, SplineLayer
-from .report import Unsupported
+from .readings import Reading
 
 _LADDER = (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _SCALES = (1.0, 1.25, 1.5, 2.0)  # times the basis's lowest
@@ -40,7 +38,7 @@ class Choice(NamedTuple):
 def search(jobs: list[Job], error: Callable[[], float], tolerance: float, centres: int | None) -> None:
     """Leave the jobs' layers fitted at the best choice. Raises if that misses the tolerance."""
     own_centres = max(job.coefficients.shape[2] for job in jobs)
-    can_align = all(_radial_grid(job.reading) for job in jobs)
+    can_align = all(job.reading.grid for job in jobs)
     errors: dict[Choice, float] = {}
 
     def best_at(count: int) -> Choice:
@@ -75,31 +73,24 @@ def search(jobs: list[Job], error: Callable[[], float], tolerance: float, centre
     _fit(jobs, best)
 
 
-def _radial_grid(reading: Reading) -> Grid | None:
-    try:
-        return None if isinstance(reading, SplineLayer) else reading.grid()
-    except Unsupported:
-        return None
-
-
 def _fit(jobs: list[Job], choice: Choice) -> None:
     for job in jobs:
-        own = _radial_grid(job.reading)
+        own = job.reading.grid
         if choice.margin is None and own is not None:
-            grid = least_squares.aligned(dataclasses.replace(own, normalize=True), choice.centres)
+            grid = least_squares.aligned(own, choice.centres)
             lo, hi = (bound.expand(job.new.in_features) for bound in grid.bounds())
         else:
             lo, hi = _domain(job, choice.margin or 0.0)
             scale = choice.scale * BASES[job.new.basis].lowest_scale
             grid = Grid.create(len(lo), choice.centres, job.new.basis, scale, torch.stack([lo, hi], 1))
         job.new.replace_grid(
-            grid, least_squares.refit(job.coefficients, job.reading.features(), grid, (lo, hi), job.samples)
+            grid, least_squares.refit(job.coefficients, job.reading.features, grid, (lo, hi), job.samples)
         )
 
 
 def _domain(job: Job, margin: float) -> tuple[Tensor, Tensor]:
     """The activations' range with a margin, within the original's support. A column that shows no range gets it all."""
-    lo, hi = (bound.expand(job.new.in_features) for bound in job.reading.support())
+    lo, hi = job.reading.support()
     if job.samples is None:
         return lo, hi
     least, most = job.samples[:, 0].double(), job.samples[:, -1].double()

@@ -70,11 +70,12 @@ class Rewriter:
             return
         if node.name in ("linear", *_CONVOLUTIONS) and (bias := node.argument(2, "bias")):
             shape = (-1, *[1] * (len(node.shape) - 2)) if node.name in _CONVOLUTIONS else bias.shape
-            parts.append(call("to", graph.reshaped(bias, shape), node.dtype))
+            bias = graph.reshaped(bias, shape)
+            parts.append(bias if bias.dtype == node.dtype else call("to", bias, node.dtype, shape=bias.shape))
         route = "convolved in chunks" if node.name in _CONVOLUTIONS else "fused"
         self.routes |= {term.source: route for term in terms if term.source in self.expansions}
         self.taps += node.argument(1, "weight").size if node.name in _CONVOLUTIONS else 0
-        node.become(functools.reduce(lambda a, b: call(operator.add, a, b), parts))
+        node.become(functools.reduce(lambda a, b: call(operator.add, a, b, shape=node.shape), parts))
 
     def store(self, found: Expansion) -> None:
         """Have the features themselves come from a kernel. Polynomials are as fast by their own recurrence."""
@@ -183,7 +184,7 @@ class Rewriter:
         y = call(runtime.grouped if groups else runtime.contracted, z, weight, *basis, node.dtype)
         y.shape = tuple(map(size_of, [*lead, rows, outputs]))
         y = arranged(y, [*lead, rows, outputs], result)
-        return y if flat(*lead, rows, outputs) == kept else call("contiguous", y)
+        return y if flat(*lead, rows, outputs) == kept else call("contiguous", y, shape=y.shape)
 
     def _convolved(self, node: Node, result: Dims) -> tuple[list[Term], list[Node]]:
         x, weight, rank = node.argument(0, "input"), node.argument(1, "weight"), int(node.name[4])

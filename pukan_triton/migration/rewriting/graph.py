@@ -69,7 +69,7 @@ class Node:
 
     def become(self, other: "Node") -> None:
         """From now on every user of this node gets the other's value."""
-        self.name, self.function, self.args, self.kwargs = "ours", _same, (other,), {}
+        self.name, self.function, self.args, self.kwargs = "ours", same, (other,), {}
 
     def redefine(self, operand: "Node", method: str, *settings: Any) -> None:
         """The same value, by another operation."""
@@ -96,7 +96,7 @@ class Node:
     __rmul__, __radd__ = __mul__, __add__
 
 
-def _same(value: Tensor) -> Tensor:
+def same(value: Tensor) -> Tensor:
     return value
 
 
@@ -281,7 +281,7 @@ class Source:
             args = [*map(self.text, node.args), *[f"{key}={self.text(value)}" for key, value in node.kwargs.items()]]
             if node.name in ("source", "constant"):
                 self._names[node] = node.function if node.name == "source" else self.name(node.function)
-            elif node.function is _same:
+            elif node.function is same:
                 self._names[node] = args[0]
             else:
                 target = (

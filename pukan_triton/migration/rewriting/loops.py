@@ -37,7 +37,8 @@ class Roller:
         turns, axis = _joined(node, self._exposed)
         if len(turns) > 1 and node.varies and _are_alike(turns) and turns[0].dtype == node.dtype:
             joined = _moved(self._in_full(turns), 0, axis)
-            node.redefine(_made("contiguous", joined.shape, node, joined), "reshape", node.shape)
+            copy = _made("clone", joined.shape, node, joined, memory_format=torch.contiguous_format)
+            node.redefine(copy, "reshape", node.shape)
 
     def roll_total(self, node: Node) -> None:
         """Rewrite a chain of additions."""
@@ -93,9 +94,9 @@ class Roller:
         floats = {x.dtype for x in (first, *first.operands) if x.dtype is None or x.dtype.is_floating_point}
         if len(floats) > 1 or graph.nodes_in(first.kwargs) or any(x.device != first.device for x in first.operands):
             raise NoMatch  # a tensor with no dimensions takes the others' dtype and device, and with one it would not
-        if first.name in _PRODUCTS:
+        if first.name in _PRODUCTS and first.operands[0].shape:
             return self._product(turns)
-        if first.name in _ELEMENTWISE:
+        if first.name in _ELEMENTWISE and "memory_format" not in first.kwargs:
             args = [self._operand(column, first) for column in columns]
             shape = (max(x.shape[0] for x in graph.nodes_in(args)), *first.shape)
             return Node(first.name, first.function, tuple(args), first.kwargs, shape, first.dtype, first.device)
@@ -127,7 +128,7 @@ class Roller:
     def _product(self, turns: Turns) -> Node:
         first, einsums = turns[0], [as_einsum(turn) for turn in turns]
         _, labels, result, _ = einsums[0]
-        if any(einsum[1:] != einsums[0][1:] for einsum in einsums) or not first.dtype.is_floating_point:
+        if any(einsum[1:] != einsums[0][1:] or einsum[0][0].dtype != first.dtype for einsum in einsums):
             raise NoMatch
         if first.name == "linear" and any(turn.argument(2, "bias") for turn in turns):
             raise NoMatch
@@ -136,7 +137,12 @@ class Roller:
         *given, wanted = ("T" + "".join(letters.get(label, "") for label in own) for own in (*labels, result))
         count = max(operand.shape[0] for operand in operands)
         shape = (count, *[size for label, size in zip(result, first.shape, strict=True) if label in letters])
-        product = _made("einsum", shape, first, f"{','.join(given)}->{wanted}", *operands)
+        if first.name == "sum":  # which autocast does not lower, as it does an einsum
+            product = _made(
+                "sum", shape, first, *operands, [k for k, name in enumerate(given[0]) if name not in wanted]
+            )
+        else:
+            product = _made("einsum", shape, first, f"{','.join(given)}->{wanted}", *operands)
         return graph.reshaped(product, (count, *first.shape))
 
 
@@ -237,8 +243,8 @@ def _picked(turns: Turns, exposed: set[Node]) -> Node | None:
 _FUNCTIONS = {"stack": torch.stack, "einsum": torch.einsum, "add": operator.add, "getitem": operator.getitem}
 
 
-def _made(name: str, shape: Shape, like: Node, *args: Any) -> Node:
-    return Node(name, _FUNCTIONS.get(name, name), args, {}, shape, like.dtype, like.device)
+def _made(name: str, shape: Shape, like: Node, *args: Any, **kwargs: Any) -> Node:
+    return Node(name, _FUNCTIONS.get(name, name), args, kwargs, shape, like.dtype, like.device)
 
 
 def _stacked(pieces: Sequence[Node], axis: int) -> Node:

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from ..deferred import Later, deferred
 from ..report import Unsupported
 from . import graph
+from .branches import join_branches
 from .contractions import Rewriter
 from .graph import PURE, Node, Source, ancestors, call, mapped, nodes_in
 from .loops import Roller
@@ -58,14 +59,19 @@ class Plan:
 
 
 def plan(layer: nn.Module, forward: Callable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
-    """Nothing is computed on the inputs, and neither the layer nor a random generator is changed.
+    """Nothing is computed on the inputs, and neither the layer nor a random generator is changed."""
+    return rewritten(layer, forward, args, kwargs)[0]
+
+
+def rewritten(layer: nn.Module, forward: Callable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Plan, Any]:
+    """The plan, and the call's results as nodes, which hold on to the layer's tensors.
 
     A thread of its own keeps the recording out of the caller's modes: a compiler, a profiler, checkpointing.
     """
     grad_enabled, kinds = torch.is_grad_enabled(), {"cpu", *[p.device.type for p in layer.parameters()]} - {"meta"}
     lowered = {kind: torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in sorted(kinds)}
 
-    def in_thread() -> Plan:
+    def in_thread() -> tuple[Plan, Any]:
         return _Planner(layer, lowered, grad_enabled).plan(forward, args, kwargs)
 
     with ThreadPoolExecutor(1) as thread:
@@ -79,8 +85,9 @@ class _Planner:
         self.observer = Observer(self.state)
         self.recorder = Recorder(self.observer, {size for p in layer.parameters() for size in p.shape})
 
-    def plan(self, forward: Callable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
+    def plan(self, forward: Callable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Plan, Any]:
         inputs: list[str] = []
+        outputs = None
         try:
             try:
                 outputs, stores = self._record(forward, args, kwargs)
@@ -97,7 +104,7 @@ class _Planner:
             )
         if not self.result.is_lasting:
             self.result.gather = self._gather(inputs)
-        return self.result
+        return self.result, outputs
 
     def _record(self, forward: Callable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Store]]:
         failure = None
@@ -199,6 +206,7 @@ class _Planner:
         if found and not rewriter.routes:
             raise Unsupported(_why_not_fused(found[0], nodes))
 
+        join_branches(_needed(nodes, exposed - set(extras)), exposed)
         for node in nodes:
             node.skip_needless_reshapes()
 

@@ -10,15 +10,23 @@ from torch import Tensor
 
 from ... import modes, ops
 from ...bases import KNOTTED
+from ...functional import stacked
 from ...grid import GridTable
 
 
-def contracted(z: Tensor, weight: Tensor, knots: Any, basis: str | None, dtype: torch.dtype) -> Tensor:
-    """(rows, O), from z (rows, I) and a weight (O, I, G); or with no basis, a weight (O, I)."""
+def contracted(z: Tensor, weight: Tensor, knots: Any, basis: str | None, dtype: torch.dtype, *branch: Any) -> Tensor:
+    """(rows, O), from z (rows, I) and a weight (O, I, G); or with no basis, a weight (O, I).
+
+    `branch` is the weight of a SiLU branch and a bias, each in that dtype or None.
+    """
     if basis is None:
         return _in_dtype(dtype, F.linear, z, weight)
-    weight = weight.contiguous()  # once here, and not in both passes
-    return _in_dtype(dtype, ops.apply, z, weight, GridTable(knots, KNOTTED[basis], weight.shape[2]), "auto")
+    return _in_dtype(dtype, _layer, z, weight, GridTable(knots, KNOTTED[basis], weight.shape[2]), *branch)
+
+
+def _layer(z: Tensor, weight: Tensor, grid: GridTable, base_weight: Any = None, bias: Any = None) -> Tensor:
+    parameters = [x if x is None else x.contiguous() for x in (weight, base_weight, bias)]
+    return stacked(z, [grid], parameters, "auto")
 
 
 def grouped(z: Tensor, weight: Tensor, knots: Any, basis: str | None, dtype: torch.dtype) -> Tensor:
