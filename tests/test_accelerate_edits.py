@@ -284,6 +284,14 @@ SKIPPED = {
     "a custom Function": (edited(lambda m, x: own(m, Truncated.apply(x))), "custom autograd Function"),
     "raises": (edited(lambda m, x: 1 / 0), "example_inputs"),
     "another bump": (with_basis(lambda m, x: 1 / (1 + (x[..., None] - m.grid) ** 2)), "not written as"),
+    "another bump, multiplied and summed": (
+        edited(
+            lambda m, x: (m.spline_linear.weight.view(3, 4, 8) / (x[:, None, :, None] - m.rbf.grid).cosh()).sum((2, 3))
+        ),
+        "it uses cosh",
+    ),
+    "softmax": (with_basis(lambda m, x: (-((x[..., None] - m.grid) ** 2)).softmax(-1)), "softmax"),
+    "vmap": (edited(lambda m, x: torch.vmap(functools.partial(own, m))(x)), "vmap"),
     "nearly a Gaussian": (with_basis(lambda m, x: (-((x[..., None] - m.grid).abs() ** 2.001)).exp()), "not written as"),
     "a Gaussian cut off far out": (
         with_basis(lambda m, x: (-((x[..., None] - m.grid) ** 2).clamp(max=900)).exp()),
@@ -358,6 +366,7 @@ TRAPS = {
     ),
     "a mask for each input": lambda: Powers(lambda m, x: stacked(x, m.mask)),
     "a margin": lambda: Powers(lambda m, x: (-(((x[..., None] - m.orders).abs() + m.margin) ** 2)).exp()),
+    "a curve that overflows": lambda: Powers(lambda m, x: 1 / (x[..., None] - m.orders).cosh()),
     "cached centres": lambda: Powers(lambda m, x: (-((x[..., None] - cached_centres()) ** 2)).exp()),
 }
 

@@ -13,21 +13,24 @@ from .probing import Expansion
 _UNSEEN_SIGN = "its bumps depend on the sign of a tensor, which can be checked only on the CPU and uncompiled"
 
 # The fewest features of a cheap basis that pay for the kernels on a CPU, as measured on public layers.
-_LEAST = {"trained polynomials": 2**17, "compiled polynomials": 2**19, "convolution": 2**19, "for each tap": 4}
+_LEAST = {"trained polynomials": 2**16, "compiled polynomials": 2**19, "convolution": 2**20, "for each weight": 3}
 _COST_OF_A_SPLINE = 16  # in cheap features
 
 
-def objection_to(served: list[Expansion], taps: int) -> Node | None:
-    """The call that gives the reason, or None if there can be none. `taps` counts its convolutions' weights."""
+def objection_to(served: list[Expansion], convolved: int, mixed: int) -> Node | None:
+    """The call that gives the reason, or None if there can be none.
+
+    `convolved` and `mixed` count the weights that each call rearranges: of convolutions, and of trained polynomials.
+    """
     splines = [found for found in served if isinstance(found.basis, Splines)]
     factors = [node for found in served if found not in splines for node in found.signed]
     if any(found.z.device.type != "cpu" for found in served):
         if factors:
             raise Unsupported(_UNSEEN_SIGN)
         return None
-    eager = compiled = _LEAST["convolution"] + _LEAST["for each tap"] * taps if taps else 0
+    fixed = max(_LEAST["convolution"] * bool(convolved), _LEAST["trained polynomials"] * bool(mixed))
+    eager = compiled = fixed + _LEAST["for each weight"] * max(convolved, mixed)
     if served and all(isinstance(found.basis, Polynomials) for found in served):
-        eager = max(eager, _LEAST["trained polynomials"] * any(found.mix for found in served))
         compiled = max(compiled, _LEAST["compiled polynomials"])
     if not (splines or factors or eager or compiled):
         return None

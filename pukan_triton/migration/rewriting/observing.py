@@ -70,6 +70,8 @@ class Observer:
         code = frame.f_code
         if module.startswith(_INPUT_AND_OUTPUT):
             raise Unsupported(f"its code calls {code.co_name}, which a recording would not repeat", lasting=True)
+        if module.startswith("torch._functorch"):
+            raise Unsupported("its code calls vmap or another transform of torch.func")
         if module == "torch" or module.startswith(_SEALED):
             self._sealed_frame = frame
         elif module.startswith("pukan_triton."):

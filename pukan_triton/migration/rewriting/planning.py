@@ -216,7 +216,7 @@ class _Planner:
         sources = [node for node in steps(outputs) if node.name == "source"]
         inputs = [*dict.fromkeys(source.function for source in sources), *map(str, self.sizes)]
         served = [expansion for expansion in reversed(found) if expansion.node in rewriter.routes]
-        if objection := objection_to(served, rewriter.taps):
+        if objection := objection_to(served, rewriter.convolved, rewriter.mixed):
             self.result.objection = _program(["is_compiled", *inputs], ancestors([objection]), objection)
         self.result.program = self.result.whole_program = _program(inputs, steps(outputs), outputs)
         if extras and not effects and len(extras) < len(nodes_in(outputs)) and all(node.name in PURE for node in nodes):
@@ -267,6 +267,8 @@ def _why_not_fused(found: Expansion, nodes: list[Node]) -> str:
     for node in nodes:
         if last in node.operands and (last is found.node or last.name in graph.LAYOUT):
             last = node
+    if last.name in graph.SUMS:
+        return "its polynomials are not summed over the inputs with a weight for each output"
     return f"its polynomials go through {last.name}, and are not summed against a weight directly"
 
 

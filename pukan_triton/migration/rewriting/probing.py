@@ -88,14 +88,16 @@ class Candidate:
             rows.append(values.expand(*frame, found.count if values.shape[-1] == 1 else -1))
         return torch.cat(rows, -1)
 
-    def agrees(self, found: Expansion, z: Tensor, given: dict[Node, Tensor] | None = None, slack: float = 1) -> bool:
-        """Where the layer gives NaN for a finite z, as splines do on repeated knots, anything will do."""
+    def agrees(
+        self, found: Expansion, z: Tensor, given: Any = None, slack: float = 1, is_singular: bool = False
+    ) -> bool:
+        """At singular settings, such as repeated knots, anything will do where the layer gives NaN for a finite z."""
         table = GridTable(self.knots(found, given).flatten(0, -2), found.basis, found.basis_count)
         ours, own = reference.features(z.flatten(), table)[0], self.own_features(z, found.axis, given).flatten(0, -2)
         ours = ours if found.mix is None else ours @ self.value(found.mix, given)
-        compared = own.isfinite() | ~z.reshape(-1, 1).isfinite()
-        errors = ((ours - own).abs() / own.nan_to_num().abs().amax(0).clamp(min=1)).where(compared, 0)
-        error = float(errors.where(own.isfinite() | ours.isfinite(), 0).nan_to_num(math.inf).max())
+        excused = ~own.isfinite() & (~ours.isfinite() | (z.reshape(-1, 1).isfinite() & is_singular))
+        errors = (ours - own).abs() / own.nan_to_num(0, 0, 0).abs().amax(0).clamp(min=1)
+        error = float(errors.masked_fill(excused, 0).nan_to_num(math.inf).max())
         found.error = max(found.error, error / slack)
         return error <= self.tolerance * slack
 

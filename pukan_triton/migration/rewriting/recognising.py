@@ -56,6 +56,7 @@ def findings(nodes: list[Node], sizes: dict[Any, int]) -> Findings:
     unknown = [candidate for candidate in unknown if known.isdisjoint(candidate.region)]
     either: list[Expansion | Candidate] = [*found, *unknown]
     weights = {source for basis in either for source in first_sums[basis.node].sources - basis.z.sources}
+    unknown.sort(key=lambda candidate: candidate.is_trained)  # features times their weight look like trained ones
     return Findings(found, _why_not(unknown[0]) if unknown else None, weights)
 
 

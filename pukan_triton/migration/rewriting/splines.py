@@ -73,6 +73,6 @@ def _agrees_on_knots(candidate: Candidate, found: Expansion, held: Node, spacing
     odd = z.flatten().clone()
     odd[1::2], odd[0] = knots[..., knots.shape[-1] // 2].flatten()[1::2], math.nan
     return all(
-        candidate.agrees(found, points.view(z.shape), given, 1 / spacing)
+        candidate.agrees(found, points.view(z.shape), given, 1 / spacing, is_singular=repeated)
         for points in (odd, z, *more_points(candidate, z))
     )

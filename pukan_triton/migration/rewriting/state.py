@@ -34,7 +34,7 @@ _ABSENT = object()
 
 
 def is_trusted(module_name: str | None) -> bool:
-    return (module_name or "").partition(".")[0].lstrip("_") in TRUSTED
+    return str(module_name).partition(".")[0].lstrip("_") in TRUSTED
 
 
 def is_module_code(module_name: str) -> bool:
