@@ -17,6 +17,14 @@ struct Term {
   Index channel, order;
 };
 
+// The features as polynomials; see runs.h. With no powers, there are none.
+struct Pieces {
+  Index powers, cells;
+  Index margin;                      // of the cells, those before the first centre
+  Index span;                        // centres that reach a cell
+  const void *by_power, *by_centre;  // (orders, cells, powers, span), and the transpose of the last two
+};
+
 // What stays the same from call to call.
 struct Plan {
   Index family;  // from `pukan_family`
@@ -31,6 +39,7 @@ struct Plan {
   double scale, guard, reach;
   double domain_chosen;  // the bounds are divided by it; 0 stands for (0, 1)
   double constants[3];   // the basis's own
+  Pieces pieces;
   const Term* terms;
   ParallelFor parallel_for;
 };

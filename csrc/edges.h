@@ -6,15 +6,6 @@
 
 namespace pukan {
 
-// The span of the terms' orders.
-inline Range term_orders(const Plan& plan) {
-  Range orders{kMaxOrder, 0};
-  for (Index t = 0; t < plan.term_count; ++t) {
-    orders = {std::min(orders.begin, plan.terms[t].order), std::max(orders.end, plan.terms[t].order + 1)};
-  }
-  return orders;
-}
-
 // A matrix of (outputs, rows) for each channel or order, side by side.
 template <class T>
 class Panels {
@@ -50,8 +41,7 @@ class EdgesForward {
  public:
   static TileSize tile_size(const Plan& plan) { return {plan.channels > 1 ? 64 : 128, 16}; }
 
-  EdgesForward(Tile<T>& tile, Matrix<const T>)
-      : tile_(tile), edges_(tile, tile.plan.order + 1), y_(tile, tile.plan.channels) {}
+  explicit EdgesForward(Tile<T>& tile) : tile_(tile), edges_(tile, tile.plan.order + 1), y_(tile, tile.plan.channels) {}
 
   void add_block(bool first) {
     const Plan& plan = tile_.plan;

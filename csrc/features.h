@@ -6,51 +6,56 @@
 
 namespace pukan {
 
-// Where one input's features go.
+// Values to evaluate at, padded to whole vectors: x for a knotted basis, and positions in spacings for a grid.
+template <class T>
+struct Points {
+  const T* x;
+  Index count;
+  const T* first = nullptr;  // the centre at which each one's window starts, if not 0
+
+  PUKAN_INLINE Vec<T> first_at(Index r) const { return first ? load(first + r) : Vec<T>{}; }
+};
+
+// Where their features go.
 template <class T>
 struct Features {
   Matrix<T> psi[kMaxOrder + 1];  // by order: (window, rows)
-  std::int32_t* first;           // the centre at which each row's window starts
   Matrix<T> totals;              // scratch, by order: (rows)
-  T* positions;                  // scratch: (rows)
 };
-
-template <class T>
-PUKAN_INLINE void store_first(const Features<T>& out, Index r, Vec<T> first) {
-  constexpr int kBytes = 4 * kLanes<T>;
-  store<std::int32_t, kBytes>(out.first + r, __builtin_convertvector(first, Vec<std::int32_t, kBytes>));
-}
 
 // An input's domain. In float, `lo_tail` holds what rounding took from lo, where that matters.
 template <class T>
 struct Domain {
   T lo = 0, lo_tail = 0, width = 1;
 
+  Domain() = default;
   Domain(const T* pieces, const Plan& plan) {
     if (plan.domain_chosen == 0) return;
-    const T unit = 1 / plan.domain_chosen;
+    const T unit = plan.domain_chosen == 1 ? 1 : 1 / plan.domain_chosen;
     const auto piece = [&](int index, int bound) { return pieces[(2 * index + bound) * plan.inputs] * unit; };
     T hi = 0, hi_tail = 0;
     for (int index = 0; index < (sizeof(T) == 4 ? 1 : kPieces); ++index) lo += piece(index, 0), hi += piece(index, 1);
     if (sizeof(T) == 4) lo_tail = piece(1, 0), hi_tail = piece(1, 1);
     width = (hi - lo) + (hi_tail - lo_tail);
   }
+
+  // In spacings, where the last centre is at `last`.
+  template <class X>
+  PUKAN_INLINE X position(X x, T last) const {
+    return (x - lo - lo_tail) / width * last;
+  }
 };
 
 // Calls body(first, count) over `size` centres, several at a time so that their exponentials interleave.
 template <int Order, class Body>
 PUKAN_INLINE void in_batches(Index size, Body&& body) {
-  Index first = 0;
-  if constexpr (Order < 4) {  // more would not fit in registers
-    for (; first + 4 <= size; first += 4) body(first, std::integral_constant<int, 4>());
-  }
-  for (; first < size; ++first) body(first, std::integral_constant<int, 1>());
+  for_blocks<(Order >= 4 ? 1 : Order < 2 ? kRegisters / 4 : 4)>(size, body);  // more would not fit in registers
 }
 
-// Keeps the sums of phi over the centres for `normalise`. The sum of the values is kept as its inverse.
+// Keeps the sums of phi over the centres for `normalise`.
 template <int Order, class T>
 PUKAN_INLINE void store_totals(const Plan& plan, Vec<T> (&total)[Order + 1], Index r, const Features<T>& out) {
-  total[0] = 1 / (total[0] + T(plan.guard));
+  total[0] += T(plan.guard);
   PUKAN_UNROLL for (int n = 0; n <= Order; ++n) store(out.totals[n] + r, plan.normalize ? total[n] : splat<T>(n == 0));
 }
 
@@ -62,6 +67,7 @@ void normalise(const Plan& plan, T gain, Index rows, Features<T> out) {
   T gains[Order + 1] = {1};
   for (int n = 1; n <= Order; ++n) gains[n] = gains[n - 1] * gain;
 
+  for (Index r = 0; r < rows; r += kLanes<T>) store(out.totals[0] + r, 1 / load(out.totals[0] + r));
   for (Index r = 0; r < rows; r += kLanes<T>) {
     Vec<T> total[Order + 1];
     PUKAN_UNROLL for (int n = 0; n <= Order; ++n) total[n] = load(out.totals[n] + r);
@@ -79,22 +85,13 @@ void normalise(const Plan& plan, T gain, Index rows, Features<T> out) {
 
 // The stages are separate loops so that the latency of one vector's division hides behind the next vector's work.
 template <int Order, bool IsRatio, class T, class Profile>
-void evaluate_with(Profile profile, const Plan& plan, Domain<T> domain, const T* x, Index rows, Features<T> out) {
+void evaluate_with(Profile profile, const Plan& plan, T gain, Points<T> points, Features<T> out) {
   const T last = plan.centres - 1, reach = plan.reach;
-  const Index window = plan.window;
-
-  for (Index r = 0; r < rows; r += kLanes<T>)
-    store(out.positions + r,
-          clamp((load(x + r) - domain.lo - domain.lo_tail) / domain.width * last, -reach, last + reach));
+  const Index window = plan.window, rows = points.count;
 
   for (Index r = 0; r < rows; r += kLanes<T>) {
-    const Vec<T> t = load(out.positions + r);
-    Vec<T> g = {}, total[Order + 1] = {};
-    if (window < plan.centres) {
-      const Vec<T> start = t - (T(window) / 2 - 1);
-      g = floor<T>(start > 0 ? clamp<T>(start, 0, plan.centres - window) : g);  // NaN starts at 0
-      store_first(out, r, g);
-    }
+    const Vec<T> t = clamp(load(points.x + r), -reach, last + reach);
+    Vec<T> g = points.first_at(r), total[Order + 1] = {};
     const Place<T, IsRatio> place(t, last);
     in_batches<Order>(window, [&](Index first, auto count) __attribute__((always_inline)) {
       constexpr int kCount = count;
@@ -109,7 +106,7 @@ void evaluate_with(Profile profile, const Plan& plan, Domain<T> domain, const T*
     });
     store_totals<Order>(plan, total, r, out);
   }
-  if (plan.normalize || Order > 0) normalise<Order>(plan, last / domain.width, rows, out);
+  if (plan.normalize || Order > 0) normalise<Order>(plan, gain, rows, out);
 }
 
 // Calls body(order, profile) with the plan's.
@@ -122,12 +119,12 @@ PUKAN_INLINE void with_profile(const Plan& plan, Body&& body) {
   });
 }
 
-// One input's features up to plan.order, for `rows` values x padded to whole vectors.
+// A grid's features up to plan.order. `gain` is the spacings in a unit of x.
 template <class T>
-void evaluate(const Plan& plan, Domain<T> domain, const T* x, Index rows, const Features<T>& out) {
+void evaluate(const Plan& plan, T gain, Points<T> points, const Features<T>& out) {
   with_profile<T>(plan, [&](auto order, auto profile) {
     with_constant<0, 1>(plan.normalize && plan.guard == 0, [&](auto is_ratio) {
-      evaluate_with<decltype(order)::value, decltype(is_ratio)::value>(profile, plan, domain, x, rows, out);
+      evaluate_with<decltype(order)::value, decltype(is_ratio)::value>(profile, plan, gain, points, out);
     });
   });
 }

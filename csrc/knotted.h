@@ -14,24 +14,28 @@ constexpr double kBumpReach = 1e3, kTau = 6.283185307179586;
 constexpr const char* kKnottedNames[] = {"spline", "wave", "polynomial"};
 enum KnottedFamily : Index { kSpline = kFamilies, kWave, kPolynomial };
 
+// The first spline to reach x, which is below 0 or past the last one near the ends.
+template <class T>
+PUKAN_INLINE Vec<T> lowest_spline(const Plan& plan, const T* knots, Vec<T> x) {
+  decltype(x < x) passed = {};
+  for (Index j = 0; j < plan.knots; ++j) passed -= x >= knots[j];  // a comparison that holds is -1
+  return __builtin_convertvector(passed, Vec<T>) - T(plan.knots - plan.centres);
+}
+
 // Only Degree + 1 splines reach a row. They are made from the knots around its cell, and then put in their places.
 template <int Degree, class T>
-__attribute__((flatten)) void evaluate_splines(const Plan& plan, const T* knots, const T* x, Index rows,
-                                               Features<T> out) {
+__attribute__((flatten)) void evaluate_splines(const Plan& plan, const T* knots, Points<T> points, Features<T> out) {
   constexpr Index kAround = round_up(2 * Degree + 2, 4);
-  const Index count = plan.centres, knot_count = plan.knots, window = plan.window, order = plan.order;
+  const Index knot_count = plan.knots, window = plan.window, order = plan.order;
   const bool is_sorted = std::is_sorted(knots, knots + knot_count), forgiving = plan.forgiving;
   // Beyond the ends, the end knots stand in: they shape only splines that do not exist.
   std::vector<T> padded(knot_count + kAround, knots[knot_count - 1]);
   std::copy_n(knots, knot_count, std::fill_n(padded.begin(), Degree + 1, knots[0]));
 
-  for (Index r = 0; r < rows; r += kLanes<T>) {
-    const Vec<T> at = load(x + r);
-    decltype(at < at) passed = {};
-    for (Index j = 0; j < knot_count; ++j) passed -= at >= knots[j];                // a comparison that holds is -1
-    const Vec<T> lowest = __builtin_convertvector(passed, Vec<T>) - T(Degree + 1);  // the first spline to reach x
-    const Vec<T> first = clamp<T>(lowest, 0, count - window);
-    store_first(out, r, first);
+  for (Index r = 0; r < points.count; r += kLanes<T>) {
+    const Vec<T> at = load(points.x + r), lowest = lowest_spline(plan, knots, at), first = points.first_at(r);
+    std::int32_t passed[kLanes<T>];  // knots
+    store_integers<T>(passed, lowest + T(Degree + 1));
 
     T by_row[kLanes<T>][kAround], by_knot[kAround][kLanes<T>];
     PUKAN_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) std::copy_n(&padded[passed[lane]], kAround, by_row[lane]);
@@ -140,14 +144,16 @@ void evaluate_polynomials(const Plan& plan, const T* knots, const T* x, Index ro
   }
 }
 
-// One input's features up to plan.order, for `rows` values x padded to whole vectors.
+// One input's features up to plan.order. Only splines have a window.
 template <class T>
-void evaluate_knotted(const Plan& plan, const T* knots, const T* x, Index rows, const Features<T>& out) {
+void evaluate_knotted(const Plan& plan, const T* knots, Points<T> points, const Features<T>& out) {
+  const T* x = points.x;
+  const Index rows = points.count;
   if (plan.family == kWave) return evaluate_waves(plan, knots, x, rows, out);
   if (plan.family == kPolynomial) return evaluate_polynomials(plan, knots, x, rows, out);
   if (plan.family == kSpline) {
     return with_constant<1, kMaxSplineDegree>(plan.knots - plan.centres - 1, [&](auto degree) {
-      evaluate_splines<decltype(degree)::value>(plan, knots, x, rows, out);
+      evaluate_splines<decltype(degree)::value>(plan, knots, points, out);
     });
   }
   with_profile<T>(plan, [&](auto order, auto profile) {

@@ -1,13 +1,21 @@
-// Matrix views, scratch buffers, copies and the dense product.
+// Matrix views, copies and the dense product.
 #pragma once
 
 #include <algorithm>
-#include <memory>
-#include <new>
 
 #include "simd.h"
 
 namespace pukan {
+
+struct Range {
+  Index begin, end;
+  Index size() const { return end - begin; }
+  // Calls body with consecutive pieces of at most `step`.
+  template <class Body>
+  void split(Index step, Body&& body) const {
+    for (Index at = begin; at < end; at += step) body(Range{at, std::min(at + step, end)});
+  }
+};
 
 template <class T>
 struct Matrix {
@@ -30,30 +38,19 @@ struct Strided {
   Strided from(Index row, Index column) const { return {data + row * pitch + column * step, pitch, step}; }
 };
 
-// Uninitialised rows, each an odd number of cache lines long so that a column spreads over all cache sets.
-template <class T>
-class Buffer : public Matrix<T> {
-  static constexpr std::align_val_t kLine{64};
-
- public:
-  Buffer(Index rows, Index columns) {
-    const Index lines = ceil_div(columns * sizeof(T), 64);
-    this->pitch = (lines < 4 ? lines : lines | 1) * 64 / sizeof(T);
-    this->data = rows ? static_cast<T*>(::operator new(rows* this->pitch * sizeof(T), kLine)) : nullptr;
+// to = from, with the widest vectors that fit in a row. The last one may overlap the one before.
+template <class T, int Bytes = kVectorBytes>
+void copy(Strided<T> from, Matrix<T> to, Index rows, Index columns) {
+  constexpr Index kCount = Bytes / sizeof(T);
+  if constexpr (kCount > 1) {
+    if (columns < kCount || from.step > 1) return copy<T, Bytes / 2>(from, to, rows, columns);
   }
-  Buffer(const Buffer&) = delete;
-  ~Buffer() { ::operator delete(this->data, kLine); }
-};
-
-// to = from, in rows that are padded with zeros to whole vectors.
-template <class T>
-void copy_padded(Strided<T> from, Matrix<T> to, Index rows, Index columns) {
-  const Index whole = from.step == 1 ? columns / kLanes<T> * kLanes<T> : 0;
   for (Index r = 0; r < rows; ++r) {
-    for (Index c = 0; c < whole; c += kLanes<T>) store(to[r] + c, load(from.data + r * from.pitch + c));
-    if (whole == columns) continue;
-    store(to[r] + (columns - 1) / kLanes<T> * kLanes<T>, Vec<T>{});
-    for (Index c = whole; c < columns; ++c) to[r][c] = from.at(r, c);
+    for (Index next = 0; next < columns; next += kCount) {
+      const Index c = std::min(next, columns - kCount);
+      const T* source = from.from(r, c).data;
+      store<T, Bytes>(to[r] + c, from.step ? load<T, Bytes>(source) : *source - Vec<T, Bytes>{});
+    }
   }
 }
 
@@ -121,18 +118,11 @@ void multiply(Matrix<const T> a, Matrix<const T> b, Matrix<T> c, Index rows, Ind
   for (Index k = 0; k < depth; k += kDeepest) {
     for (Index column = 0; column < columns; column += kWidest * kLanes<T>) {
       with_constant<1, kWidest>(ceil_div(columns - column, kLanes<T>), [&](auto vectors) {
-        constexpr int kVectors = vectors, kTallest = 2 * kVectors > kWidest ? 6 : 8;
-        Index row = 0;
-        const auto blocks_of = [&](auto height) {
-          for (; row + height <= rows; row += height) {
-            multiply_block<height, kVectors>(a.from(row, k), b.from(k, column), c.from(row, column),
-                                             std::min(kDeepest, depth - k), add || k > 0);
-          }
-        };
-        blocks_of(std::integral_constant<int, kTallest>());
-        blocks_of(std::integral_constant<int, 4>());
-        blocks_of(std::integral_constant<int, 2>());
-        blocks_of(std::integral_constant<int, 1>());
+        constexpr int kVectors = vectors;
+        for_blocks<(2 * kVectors > kWidest ? 6 : 8)>(rows, [&](Index row, auto height) {
+          multiply_block<height, kVectors>(a.from(row, k), b.from(k, column), c.from(row, column),
+                                           std::min(kDeepest, depth - k), add || k > 0);
+        });
       });
     }
   }

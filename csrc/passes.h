@@ -8,14 +8,17 @@ namespace pukan {
 template <class Route, class T>
 Tile<T> tile_for(const Plan& plan, const Tensors& tensors, Range rows, Range inputs) {
   const TileSize size = Route::tile_size(plan);
-  return {plan, tensors, {round_up(std::min(size.rows, rows.size()), kLanes<T>), std::min(size.inputs, inputs.size())}};
+  const Index most_rows = round_up(std::min(size.rows, rows.size()), kLanes<T>);
+  return {plan,
+          tensors,
+          {most_rows, std::min(size.inputs, inputs.size()),
+           round_up(size.evaluated ? size.evaluated : most_rows, kLanes<T>)}};
 }
 
-// `packed` is the whole weight as `pack_weight` lays it out, for a route that needs it.
 template <class Route, class T>
-void forward_pass(const Plan& plan, const Tensors& tensors, Range rows, Range inputs, Matrix<const T> packed, T* y) {
+void forward_pass(const Plan& plan, const Tensors& tensors, Range rows, Range inputs, T* y) {
   Tile<T> tile = tile_for<Route, T>(plan, tensors, rows, inputs);
-  Route route(tile, packed);
+  Route route(tile);
   BranchForward<T> branch(tile);
   rows.split(tile.most.rows, [&](Range tile_rows) {
     tile.rows = tile_rows;

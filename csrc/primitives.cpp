@@ -18,6 +18,7 @@ void in_parallel(const Plan& plan, Index tasks, Body body) {
   std::atomic<bool> failed{false};
   auto guarded = [&](Index task) {
     [[maybe_unused]] const FlushSubnormals flush;
+    const Arena arena;
     try {
       body(task);
     } catch (const std::bad_alloc&) {
@@ -84,7 +85,8 @@ void run(const Plan& plan, const Tensors& tensors) {
   // Sharing rows makes each thread read the whole weight and sum its own weight gradient; sharing inputs does the same
   // to y or v. Take the cheaper first, but let no two threads share a cache line of x if rows can be had instead.
   const bool rows_first = y_size > weight_size * (tensors.y ? 0.25 : 1) || (I < 16 * threads && B >= 64 * threads);
-  const Index row_units = ceil_div(B, kLanes<T>);
+  // Each share of the rows makes its own polynomials, so it should have some rows for each cell.
+  const Index row_units = ceil_div(B, plan.pieces.powers ? 16 * G : kLanes<T>);
   const Index input_parts = std::min(I, rows_first ? threads / std::min(threads, row_units) : threads);
   const Index row_parts = std::min(row_units, threads / input_parts);
   const auto share = [&](auto pass) {
@@ -95,19 +97,11 @@ void run(const Plan& plan, const Tensors& tensors) {
   };
 
   if (tensors.y) {
-    const Buffer<T> packed(plan.route == kBand ? I * G : 0, O);
-    if (plan.route == kBand) {
-      const Index tasks = std::clamp<Index>(weight_size >> 15, 1, std::min(I, threads));
-      in_parallel(plan, tasks, [&](Index task) {
-        const Range inputs = piece(I, tasks, task);
-        pack_weight(plan, tensors, inputs, packed.from(inputs.begin * G, 0));
-      });
-    }
     const PartialSums<T> y(tensors.y, y_size, input_parts);
     share([&](Range rows, Range inputs, Index, Index input_part) {
       constexpr std::array kPasses{forward_pass<DenseForward<T>, T>, forward_pass<EdgesForward<T>, T>,
                                    forward_pass<BandForward<T>, T>, forward_pass<FlatForward<T>, T>};
-      kPasses[plan.route](plan, tensors, rows, inputs, packed, y.part(input_part));
+      kPasses[plan.route](plan, tensors, rows, inputs, y.part(input_part));
     });
     y.add_up(plan, threads);
   } else {
@@ -164,6 +158,7 @@ void run_stack(const LayerPlans* plans, Index count, const Tensors& ends, void* 
 // Calls body with a value of the plan's dtype, and returns the status.
 template <class Body>
 int in_dtype(const Plan& plan, Body body) {
+  const Arena arena;
   try {
     plan.is_double ? body(0.0) : body(0.0f);
     return 0;

@@ -12,15 +12,19 @@ namespace pukan {
 
 constexpr double kLog2E = 1.4426950408889634;
 
+// The centre at or below t, at most `reach` beyond the ends; at the last centre, the one before.
+template <class T>
+PUKAN_INLINE Vec<T> cell_of(Vec<T> t, T last, T reach) {
+  return t == last ? t - T(1) : floor<T>(clamp<T>(t, -reach, last + reach));
+}
+
 template <class T, bool IsRatio>
 struct Place {
   static constexpr bool kIsRatio = IsRatio;
   Vec<T> t, anchor, cell;
 
   PUKAN_INLINE Place(Vec<T> t, T last)
-      : t(t),
-        anchor(IsRatio ? nearest<T>(clamp<T>(t, 0, last)) : t),
-        cell(t == last ? t - T(1) : floor<T>(clamp<T>(t, -3, last + 3))) {}
+      : t(t), anchor(IsRatio ? nearest<T>(clamp<T>(t, 0, last)) : t), cell(cell_of<T>(t, last, 3)) {}
   // At t from a lone centre 0.
   PUKAN_INLINE explicit Place(Vec<T> t) : t(t), anchor(t), cell(t) {}
 

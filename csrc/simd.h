@@ -6,8 +6,9 @@
 #include <iterator>
 #include <limits>
 #include <type_traits>
+#include <utility>
 #if defined(__x86_64__)
-#include <xmmintrin.h>
+#include <immintrin.h>
 #endif
 
 #define PUKAN_INLINE inline __attribute__((always_inline))
@@ -48,6 +49,13 @@ PUKAN_INLINE void with_constant(Index value, Body&& body) {
   body(std::integral_constant<int, Low>());
 }
 
+// Calls body(first, count) over `size` things, with counts as compile-time constants: Most, and then 4, 2 and 1.
+template <int Most, class Body>
+PUKAN_INLINE void for_blocks(Index size, Body&& body, Index first = 0) {
+  for (; first + Most <= size; first += Most) body(first, std::integral_constant<int, Most>());
+  if constexpr (Most > 1) for_blocks<(Most > 4 ? 4 : Most / 2)>(size, body, first);
+}
+
 template <class T, int Bytes = kVectorBytes>
 PUKAN_INLINE Vec<T, Bytes> load(const T* from) {
   typedef Vec<T, Bytes> Unaligned __attribute__((aligned(sizeof(T))));
@@ -77,15 +85,47 @@ PUKAN_INLINE Vec<T> clamp(Vec<T> x, T low, T high) {
   return high < x ? splat(high) : x;
 }
 
-template <class T, int Bytes = kVectorBytes>
-PUKAN_INLINE T sum_lanes(Vec<T, Bytes> x) {
-  if constexpr (Bytes == 2 * sizeof(T)) {
-    return x[0] + x[1];
+// Adds a vector's halves until it is `To` bytes long.
+template <class T, int Bytes, int To>
+PUKAN_INLINE Vec<T, To> folded(Vec<T, Bytes> x) {
+  if constexpr (Bytes == To) {
+    return x;
   } else {
     Vec<T, Bytes / 2> halves[2];
     std::memcpy(halves, &x, Bytes);
-    return sum_lanes<T, Bytes / 2>(halves[0] + halves[1]);
+    return folded<T, Bytes / 2, To>(halves[0] + halves[1]);
   }
+}
+
+template <class T>
+PUKAN_INLINE T sum_lanes(Vec<T> x) {
+  const auto pair = folded<T, kVectorBytes, 2 * sizeof(T)>(x);
+  return pair[0] + pair[1];
+}
+
+// Lane k is lane pick(k) of a and b side by side. Compilers make this one shuffle.
+template <class Vector, class Pick, int... Lanes>
+PUKAN_INLINE Vector shuffled(Vector a, Vector b, Pick pick, std::integer_sequence<int, Lanes...>) {
+  constexpr int kCount = sizeof...(Lanes);
+  return Vector{(pick(Lanes) < kCount ? a : b)[pick(Lanes) % kCount]...};
+}
+
+// Each of four vectors' sum, at half the cost of four `sum_lanes`.
+template <class T, int Bytes = kVectorBytes>
+PUKAN_INLINE Vec<T, 4 * sizeof(T)> sum_lanes_of_four(const Vec<T, Bytes> (&x)[4]) {
+  constexpr int kCount = Bytes / sizeof(T);
+  const auto add_neighbours = [](auto a, auto b) __attribute__((always_inline)) {  // within each four lanes
+    constexpr auto kAll = std::make_integer_sequence<int, kCount>();
+    const auto even = [](int k) { return k / 4 * 4 + k % 2 * 2 + k / 2 % 2 * kCount; };
+    return shuffled(a, b, even, kAll) + shuffled(a, b, [even](int k) { return even(k) + 1; }, kAll);
+  };
+  return folded<T, Bytes, 4 * sizeof(T)>(add_neighbours(add_neighbours(x[0], x[1]), add_neighbours(x[2], x[3])));
+}
+
+template <class T>
+PUKAN_INLINE void store_integers(std::int32_t* to, Vec<T> whole) {
+  constexpr int kBytes = 4 * kLanes<T>;
+  store<std::int32_t, kBytes>(to, __builtin_convertvector(whole, Vec<std::int32_t, kBytes>));
 }
 
 // Adding this rounds a value of at most a third its size to an integer, held in the low mantissa bits.
@@ -113,20 +153,42 @@ constexpr double kExp2<double>[] = {4.4549605981865184e-10, 7.0725859492692237e-
                                     1.3333558146416935e-3,  9.6181291076068885e-3, 5.5504108664821594e-2,
                                     0.24022650695910098,    0.69314718055994531,   1};
 
+// z as its nearest integer, in a form of its own, and the rest.
+template <class T>
+struct SplitExponent {
+  static constexpr T kBias = std::numeric_limits<T>::max_exponent - 1;
+  Vec<T> biased, rest;
+
+  PUKAN_INLINE void set(Vec<T> z) {
+    z = at_least(z, -kBias);
+    biased = z + (kRounder<T> + kBias), rest = z - (biased - (kRounder<T> + kBias));
+  }
+  PUKAN_INLINE Vec<T> times_power(Vec<T> x) const {
+    using Bits = Vec<std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>>;
+    return x * Vec<T>(Bits(biased) << (std::numeric_limits<T>::digits - 1));
+  }
+};
+
+#if defined(__AVX512F__)
+template <>
+struct SplitExponent<float> {  // in three instructions for seven
+  Vec<float> whole, rest;
+
+  PUKAN_INLINE void set(Vec<float> z) { rest = _mm512_maskz_reduce_ps(0xFFFF, z, 0), whole = z - rest; }
+  PUKAN_INLINE Vec<float> times_power(Vec<float> x) const { return _mm512_maskz_scalef_ps(0xFFFF, x, whole); }
+};
+#endif
+
 // z = 2^z, for z < 100; 0 where that is subnormal, and NaN for NaN. The N chains are interleaved to hide their latency.
 template <class T, int N>
 PUKAN_INLINE void exp2(Vec<T> (&z)[N]) {
-  using Bits = Vec<std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>>;
-  constexpr T bias = std::numeric_limits<T>::max_exponent - 1;
-  Vec<T> biased[N], f[N];
-  PUKAN_UNROLL for (int k = 0; k < N; ++k) z[k] = at_least(z[k], -bias);
-  PUKAN_UNROLL for (int k = 0; k < N; ++k) biased[k] = z[k] + (kRounder<T> + bias);
-  PUKAN_UNROLL for (int k = 0; k < N; ++k) f[k] = z[k] - (biased[k] - (kRounder<T> + bias)), z[k] = splat(kExp2<T>[0]);
+  SplitExponent<T> split[N];
+  PUKAN_UNROLL for (int k = 0; k < N; ++k) split[k].set(z[k]), z[k] = splat(kExp2<T>[0]);
   constexpr int kTerms = std::size(kExp2<T>);
   PUKAN_UNROLL for (int power = 1; power < kTerms; ++power) {
-    PUKAN_UNROLL for (int k = 0; k < N; ++k) z[k] = z[k] * f[k] + kExp2<T>[power];
+    PUKAN_UNROLL for (int k = 0; k < N; ++k) z[k] = z[k] * split[k].rest + kExp2<T>[power];
   }
-  PUKAN_UNROLL for (int k = 0; k < N; ++k) z[k] *= Vec<T>(Bits(biased[k]) << (std::numeric_limits<T>::digits - 1));
+  PUKAN_UNROLL for (int k = 0; k < N; ++k) z[k] = split[k].times_power(z[k]);
 }
 
 // Chebyshev fits of sin(2πr) / r as a polynomial in r², for |r| <= 1/4, highest power first.

@@ -3,26 +3,27 @@
 
 #include <optional>
 
+#include "buffer.h"
 #include "knotted.h"
 
 namespace pukan {
 
-struct Range {
-  Index begin, end;
-  Index size() const { return end - begin; }
-  // Calls body with consecutive pieces of at most `step`.
-  template <class Body>
-  void split(Index step, Body&& body) const {
-    for (Index at = begin; at < end; at += step) body(Range{at, std::min(at + step, end)});
-  }
-};
-
 // Summing the weight gradient by chunks of rows bounds its rounding error, and keeps a chunk's x and v in cache.
-constexpr Index kChunkRows = 4096;
+constexpr Index kChunkRows = 2048;
 
 struct TileSize {
   Index rows, inputs;
+  Index evaluated = 0;  // values of x at a time, if not a column of the tile
 };
+
+// The span of the terms' orders.
+inline Range term_orders(const Plan& plan) {
+  Range orders{kMaxOrder, 0};
+  for (Index t = 0; t < plan.term_count; ++t) {
+    orders = {std::min(orders.begin, plan.terms[t].order), std::max(orders.end, plan.terms[t].order + 1)};
+  }
+  return orders;
+}
 
 // Inputs in a block of about `depth` features. Transposes work in fours.
 inline Index inputs_for(const Plan& plan, Index depth) {
@@ -34,7 +35,7 @@ class Tile {
  public:
   const Plan& plan;
   const Tensors& tensors;
-  const TileSize most;  // of rows, a whole number of vectors
+  const TileSize most;
   Range rows{}, inputs{};
 
   Tile(const Plan& plan, const Tensors& tensors, TileSize most)
@@ -45,9 +46,8 @@ class Tile {
         s_(tensors.s ? plan.term_count * most.inputs : 1, most.rows),
         dx_(tensors.dx ? most.inputs : 0, most.rows),
         ds_(tensors.ds ? plan.term_count * most.inputs : 0, most.rows),
-        psi_(plan.window, (plan.order + 1) * most.rows),
-        scratch_(plan.order + 2, most.rows),
-        first_(1, most.rows) {
+        psi_(plan.window, (plan.order + 1) * most.evaluated + kLanes<float>),
+        scratch_(plan.order + 2, most.evaluated) {
     if (!tensors.s) std::fill_n(s_.data, most.rows, T(1));
   }
 
@@ -77,18 +77,25 @@ class Tile {
     return v_transposed_->from(0, channel * most.rows);
   }
 
-  // Of the input evaluated last. The orders lie side by side.
-  Matrix<T> psi(Index order) const { return psi_.from(0, order * padded_rows()); }
-  const std::int32_t* first() const { return first_.data; }
+  const T* knots(Index i) const { return table() + (inputs.begin + i) * plan.knots; }
+  Domain<T> domain(Index i) const { return {table() + plan.bounds_start + inputs.begin + i, plan}; }
+
+  // Of the values evaluated last. The orders lie side by side.
+  Matrix<T> psi(Index order) const { return psi_.from(0, order * round_up(evaluated_, kLanes<T>)); }
 
   void evaluate(Index i) { evaluate(i, psi(0)); }
-  void evaluate(Index i, Matrix<T> values) {
-    Features<T> out{{values}, first_.data, scratch_.from(1, 0), scratch_[0]};
-    for (Index n = 1; n <= plan.order; ++n) out.psi[n] = psi(n);
-    const T* table = static_cast<const T*>(tensors.table);
-    if (plan.knots) return evaluate_knotted(plan, table + (inputs.begin + i) * plan.knots, x_[i], rows.size(), out);
-    pukan::evaluate(plan, Domain<T>(table + plan.bounds_start + inputs.begin + i, plan), x_[i], rows.size(), out);
+  void evaluate(Index i, Matrix<T> values) { evaluate(i, {x_[i], rows.size()}, values); }
+  void evaluate(Index i, Points<T> points, Matrix<T> values) {
+    if (plan.knots) return evaluate_knotted(plan, knots(i), points, features(points.count, values));
+    const Domain<T> own = domain(i);
+    const T last = plan.centres - 1;
+    for (Index r = 0; r < points.count; r += kLanes<T>) store(positions() + r, own.position(load(points.x + r), last));
+    pukan::evaluate(plan, last / own.width, {positions(), points.count, points.first}, features(points.count, values));
   }
+
+  // For a grid: at these many `positions`, which may be of any inputs. The derivatives are then in spacings.
+  void evaluate_positions(Index count) { pukan::evaluate<T>(plan, 1, {positions(), count}, features(count, psi(0))); }
+  T* positions() const { return scratch_[0]; }
 
   void load_inputs() {
     const Strided<T> x{static_cast<const T*>(tensors.x), tensors.x_row_stride, tensors.x_input_stride};
@@ -98,6 +105,11 @@ class Tile {
       load_transposed(s.from(term * tensors.rows + rows.begin, inputs.begin), s_.from(term * most.inputs, 0),
                       inputs.size());
     }
+  }
+
+  void zero_input_grads() const {
+    if (tensors.dx) std::fill(dx_[0], dx_[inputs.size()], T(0));
+    if (tensors.ds) std::fill(ds_[0], ds_[plan.term_count * most.inputs], T(0));
   }
 
   void store_input_grads() const {
@@ -118,45 +130,26 @@ class Tile {
   }
 
  private:
+  const T* table() const { return static_cast<const T*>(tensors.table); }
+
+  Features<T> features(Index count, Matrix<T> values) {
+    evaluated_ = count;
+    Features<T> out{{values}, scratch_.from(1, 0)};
+    for (Index n = 1; n <= plan.order; ++n) out.psi[n] = psi(n);
+    return out;
+  }
+
+  Index evaluated_ = 0;
   Buffer<T> x_, s_, dx_, ds_, psi_, scratch_;
-  Buffer<std::int32_t> first_;
   std::optional<Buffer<T>> v_transposed_;
   Index v_transposed_from_ = -1;  // the first of its rows
 };
 
-// The weight for some inputs as (inputs * centres, outputs), padded with zeros to whole vectors.
+// The weight for some inputs as (inputs * centres, outputs).
 template <class T>
 void pack_weight(const Plan& plan, const Tensors& tensors, Range inputs, Matrix<T> to) {
-  const Index depth = inputs.size() * plan.centres, last_vector = round_up(plan.outputs, kLanes<T>) - kLanes<T>;
-  for (Index k = 0; plan.outputs % kLanes<T> && k < depth; ++k) store(to[k] + last_vector, Vec<T>{});
   const Strided<T> weight{static_cast<const T*>(tensors.weight), plan.inputs * plan.centres};
-  transpose(weight.from(0, inputs.begin * plan.centres), to, plan.outputs, depth);
+  transpose(weight.from(0, inputs.begin * plan.centres), to, plan.outputs, inputs.size() * plan.centres);
 }
-
-// A block's weight and weight gradient with lanes along outputs, as `pack_weight` lays them out.
-template <class T>
-class PackedBlock {
- public:
-  explicit PackedBlock(Tile<T>& tile)
-      : tile(tile),
-        weight(tile.tensors.dx || tile.tensors.ds ? tile.most.inputs * tile.plan.centres : 0, tile.plan.outputs),
-        dweight(tile.tensors.dweight ? tile.most.inputs * tile.plan.centres : 0, tile.plan.outputs) {}
-
-  void begin_block() {
-    if (weight.data) pack_weight(tile.plan, tile.tensors, tile.inputs, weight);
-    if (dweight.data) std::fill_n(dweight.data, depth() * dweight.pitch, T(0));
-  }
-
-  template <bool Add>
-  void store_dweight(Matrix<T> to) const {
-    transpose<Add, T>(dweight, to, depth(), tile.plan.outputs);
-  }
-
- protected:
-  Index depth() const { return tile.inputs.size() * tile.plan.centres; }
-
-  Tile<T>& tile;
-  Buffer<T> weight, dweight;
-};
 
 }  // namespace pukan

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from pukan_triton import PUKAN, PUKANLayer, ops
 from pukan_triton.back_ends import native, reference
-from pukan_triton.back_ends.native import fused, library, plans, stacks
+from pukan_triton.back_ends.native import fused, library, pieces, plans, stacks
 from pukan_triton.back_ends.protocol import PLAIN, Wanted
 from pukan_triton.bases import BASES
 from pukan_triton.functional import table_of
-from pukan_triton.grid import Grid
+from pukan_triton.grid import Grid, table
 
 from .accuracy import reference_twin, value_and_gradients
 from .primitives import ALL, KNOTTED, TERMS, assert_primitives_right, knotted_problem, operands, results
@@ -37,16 +37,19 @@ ROUTES = ("dense", "edges", "band", "flat")
 
 @contextlib.contextmanager
 def taking(route):
-    """Make the route the cheapest, and insist that every call takes it."""
+    """Make the route the cheapest, and insist that every call takes it. "cells" is the band route with polynomials."""
     taken = set()
+
+    def cheapest(*arguments):
+        return min(plans.ways(*arguments), key=lambda way: ("cells" if way.powers else way.route) != route)
 
     def recorded(*arguments):
         plan = plans.plan.__wrapped__(*arguments)
-        taken.add(library.ROUTES[plan.route])
+        taken.add("cells" if plan.pieces.powers else library.ROUTES[plan.route])
         return plan
 
     with (
-        mock.patch.object(plans, "route_costs", lambda *args: {name: name != route for name in ROUTES}),
+        mock.patch.object(plans, "cheapest_way", cheapest),
         mock.patch.object(fused, "plan", recorded),
         mock.patch.object(stacks, "plan", recorded),
         mock.patch.object(ops.stack, "_prepared", {}),
@@ -90,6 +93,48 @@ def test_every_route_matches_the_reference(route, data, wanted):
         assert_primitives_right("native", *problem, wanted)
 
 
+@st.composite
+def smooth_problems(draw):
+    """One that polynomials can serve. Its x may lie far beyond their cells, or in a few of them."""
+    torch.manual_seed(draw(st.integers(0, 99)))
+    rows, inputs = draw(st.integers(16, 300) | st.just(2500)), draw(st.integers(1, 20))
+    outputs, basis = draw(st.integers(1, 18) | st.integers(19, 150)), draw(st.sampled_from(list(BASES)))
+    scale = draw(st.sampled_from([1.0, 1.5, 4.0] if basis == "gaussian" else [None]))
+    form = draw(st.sampled_from([{}, {"guard": 1e-12}, {"normalize": False}]))
+    grid = Grid.create(inputs, draw(st.sampled_from([2, 5, 20, 70])), basis, scale, (-1, 1), **form)
+    x, *others = operands(grid, rows, inputs, outputs, PLAIN, torch.float32)
+    spacing = 2 / (grid.num_centers - 1)
+    return (x + spacing * torch.randint_like(x, draw(st.sampled_from([1, 40]))), *others), grid, PLAIN
+
+
+@seeded
+@given(problem=smooth_problems(), wanted=st.builds(Wanted, *[st.booleans()] * 3) | st.just(ALL))
+def test_polynomials_match_the_reference(problem, wanted):
+    with taking("cells"):
+        assert_primitives_right("native", *problem, wanted)
+
+
+@pytest.mark.parametrize("outputs", [1, 8, 40])
+@pytest.mark.parametrize("form", [{}, {"guard": 1e-12}, {"normalize": False}])
+@pytest.mark.parametrize("beyond", [3, 6, 12, 23, 24])
+def test_polynomials_keep_the_digits_of_small_slopes_outside_the_domain(beyond, form, outputs):
+    grid = Grid.create(2, 17, domain=(0, 16), **form)
+    x, *others = operands(grid, 200, 2, outputs, PLAIN, torch.float32)
+    x = torch.tensor([-1 - beyond, 16 + beyond]) + torch.rand_like(x)
+    with taking("cells"):
+        got = results(native, x, *others, grid, PLAIN)["dx"]
+    exact = results(reference, *[t if t is None else t.double() for t in (x, *others)], grid, PLAIN)["dx"]
+    rounded = results(reference, x, *others, grid, PLAIN)["dx"]
+    assert (got - exact).norm() <= 4 * (rounded - exact).norm() + 1e-6 * exact.norm()
+
+
+def test_a_narrow_gaussian_gets_no_polynomials():
+    def powers(scale):
+        return pieces.pieces(table.header_of(table_of(Grid.create(1, 20, scale=scale), 1, torch.ones(1))), 20, 1).powers
+
+    assert powers(0.3) == 0 and powers(1.5) == 8
+
+
 @seeded
 @given(data=st.data(), route=st.sampled_from(ROUTES), dtype=st.sampled_from([torch.float32, torch.float64]))
 def test_every_route_serves_knotted_bases(data, route, dtype):
@@ -102,9 +147,13 @@ def test_every_route_serves_knotted_bases(data, route, dtype):
 
 
 @seeded
-@given(data=st.data(), route=st.sampled_from(ROUTES), odd=st.sampled_from([math.nan, math.inf, -math.inf, 3e38]))
+@given(
+    data=st.data(),
+    route=st.sampled_from([*ROUTES, "cells"]),
+    odd=st.sampled_from([math.nan, math.inf, -math.inf, 3e38]),
+)
 def test_nan_and_infinities_go_where_the_reference_sends_them(data, route, odd):
-    (x, *others), grid, terms = data.draw(problems(route))
+    (x, *others), grid, terms = data.draw(smooth_problems() if route == "cells" else problems(route))
     x[-1, 0] = odd
     with taking(route):
         got = results(native, x, *others, grid, terms)
@@ -114,7 +163,7 @@ def test_nan_and_infinities_go_where_the_reference_sends_them(data, route, odd):
     assert got["dweight"].isfinite().all() == expected["dweight"].isfinite().all()
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", [*ROUTES, "cells"])
 @pytest.mark.parametrize("threads", [1, 2, 7])
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
@@ -123,7 +172,7 @@ def test_nan_and_infinities_go_where_the_reference_sends_them(data, route, odd):
 def test_any_share_among_threads(route, threads, rows, inputs, outputs, poisoned):
     grid = Grid.create(inputs, 30)
     with taking(route), mock.patch.object(torch, "get_num_threads", lambda: threads):
-        for terms in [PLAIN] if route in ("dense", "flat") else [PLAIN, TERMS[-1]]:
+        for terms in [PLAIN, TERMS[-1]] if route in ("edges", "band") else [PLAIN]:
             assert_primitives_right("native", operands(grid, rows, inputs, outputs, terms, torch.float32), grid, terms)
 
 

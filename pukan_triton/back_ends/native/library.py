@@ -17,12 +17,17 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
+class Pieces(ctypes.Structure):
+    _fields_ = [*_fields(c_int64, "powers cells margin span"), *_fields(c_void_p, "by_power by_centre")]
+
+
 class Plan(ctypes.Structure):
     _fields_ = [
         *_fields(c_int64, "family route centres window normalize is_double inputs outputs channels term_count order"),
         *_fields(c_int64, "bounds_start knots forgiving"),
         *_fields(c_double, "scale guard reach domain_chosen"),
         ("constants", c_double * 3),
+        ("pieces", Pieces),
         ("terms", ctypes.POINTER(c_int64)),
         ("parallel_for", c_void_p),
     ]

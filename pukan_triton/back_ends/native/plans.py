@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import math
 
 import torch
 
@@ -10,7 +9,9 @@ from ...bases import Knotted
 from ...grid.table import BOUNDS, Header
 from ..protocol import REACH_IN_SCALES, REACH_OF_A_RATIO, Terms, channel_count, highest_order
 from . import library
+from .costs import Job, Way, cost
 from .library import INSTRUCTION_SET, LANES, ROUTES, Plan
+from .pieces import pieces
 
 FORWARD, GRADIENTS, STORED = "forward", "gradients", "stored"  # the last is `expand` and `contract`, and its own route
 
@@ -28,18 +29,24 @@ def plan(
 ) -> Plan:
     """Row counts of one bit length share a plan."""
     (outputs, inputs, centres), basis, order = weight_shape, header.basis, highest_order(terms, for_x)
-    window = basis.window(dtype, order).at(header.scale)
-    costs = route_costs(0.7 * 2**row_bits, dtype.itemsize, outputs, centres, window, terms, task == GRADIENTS)
-    serves = {"dense": plain, "edges": True, "band": window < centres, "flat": plain}
-    route = task if task == STORED else min(filter(serves.get, costs), key=costs.__getitem__)
+    job = Job(
+        max(1, 0.7 * 2**row_bits),
+        outputs,
+        centres,
+        terms,
+        task == GRADIENTS,
+        LANES[INSTRUCTION_SET] * 4 // dtype.itemsize,
+    )
     if (family := library.LIBRARY.pukan_family(basis.family.encode())) < 0:
         raise NotImplementedError(f"the {basis.name} basis needs a struct named {basis.family!r} in csrc/profiles.h")
+    way = Way(STORED, centres) if task == STORED else cheapest_way(header, job, dtype, plain, for_x)
     is_ratio = header.normalize and header.guard == 0
-    return Plan(
+    fitted = pieces(header, centres, order) if way.powers else library.Pieces()
+    result = Plan(
         family=family,
-        route=ROUTES.index(route),
+        route=ROUTES.index(way.route),
         centres=centres,
-        window=window if route == "band" else centres,
+        window=min(basis.window(dtype, order).at(header.scale), centres) if way.route == "band" else centres,
         normalize=header.normalize,
         is_double=dtype == torch.float64,
         inputs=inputs,
@@ -55,32 +62,25 @@ def plan(
         reach=REACH_OF_A_RATIO[dtype] if is_ratio else REACH_IN_SCALES * header.scale,
         domain_chosen=header.domain_chosen,
         constants=basis.constants,
+        pieces=fitted,
         terms=(ctypes.c_int64 * (2 * len(terms)))(*[value for term in terms for value in term]),
         parallel_for=library.PARALLEL_FOR,
     )
+    result.kept = fitted  # the field is a copy, which does not keep the fits' memory
+    return result
 
 
-def route_costs(rows: float, itemsize: int, O: int, G: int, K: int, terms: Terms, backward: bool) -> dict[str, float]:
-    """Rough nanoseconds per input on each route, for G centres and a window of K.
+def ways(header: Header, job: Job, dtype: torch.dtype, plain: bool, for_x: bool, with_pieces: bool = True) -> list[Way]:
+    """Those that serve the call."""
+    order, G = highest_order(job.terms, for_x), job.centres
+    found = [Way(route, G) for route in (("dense", "flat", "edges") if plain else ("edges",))]
+    if (window := header.basis.window(dtype, order).at(header.scale)) < G:
+        found.append(Way("band", window))
+    if with_pieces and plain and dtype == torch.float32 and (fitted := pieces(header, G, order)).powers:
+        found.append(Way("band", fitted.span, fitted.powers))
+    return found
 
-    Each sum is features + products + work per output + moving the weight. The factors are a least-squares fit to
-    timings of random shapes, on AVX2 and AVX-512.
-    """
-    lanes = LANES[INSTRUCTION_SET] * 4 // itemsize
-    row_vectors, output_vectors = math.ceil(rows / lanes), math.ceil(O / lanes)
-    orders = highest_order(terms) - min(order for _, order in terms) + 1
-    if backward:
-        dense = (
-            row_vectors * G * (5.5 + 0.14 * O) + rows * G * output_vectors * 0.16 + G * (0.3 * O + 2.5 * output_vectors)
-        )
-        edges = row_vectors * (G * (4.4 + 0.34 * O * orders) + 2 * O * len(terms)) + G * O
-        products = rows * (K * (0.3 * output_vectors + 0.3) + 2.4 * output_vectors)
-        band = row_vectors * K * 8 + products * len(terms) + G * (0.3 * O + 2.7 * output_vectors)
-        flat = row_vectors * G * 6 + rows * G * (0.8 + 0.3 * O / lanes) + G * O * 0.15
-    else:
-        flat = row_vectors * G * 3.2 + rows * G * (0.7 + 0.25 * O / lanes) + G * O * 0.02
-        dense = row_vectors * (G * (3.2 + 0.14 * O) + 0.4 * O) + G * output_vectors * 0.5
-        edges = row_vectors * (G * (3.1 + 0.14 * O * orders) + 1.7 * O * len(terms)) + G * output_vectors * 0.5
-        products = rows * (K * 0.15 + 0.9) * output_vectors
-        band = row_vectors * K * 6 + products * len(terms) + G * (0.3 * O + 1.5 * output_vectors)
-    return {"dense": dense, "edges": edges, "band": band, "flat": flat}
+
+def cheapest_way(header: Header, job: Job, dtype: torch.dtype, plain: bool, for_x: bool) -> Way:
+    # A fit takes milliseconds, and polynomials never pay with fewer rows than this.
+    return min(ways(header, job, dtype, plain, for_x, job.rows > 4 * job.centres), key=lambda way: cost(job, way))
