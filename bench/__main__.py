@@ -19,6 +19,7 @@ from .races import GPU_SHAPES, SHAPES, Settings, Shape
 from .stand_ins import EfficientKANStandIn, FastKANStandIn
 
 DEFAULT = ("paper", "pde", "digits", "unet", "network")
+SMALL_NETWORKS = (([2, 12, 12, 1], 20), ([8, 32, 32, 4], 8))
 POINTS = (1000, 16384)
 Heat = Callable[[Settings], Iterator[Race]]
 
@@ -27,7 +28,10 @@ def catalogue(device: torch.device) -> dict[str, list[Heat]]:
     """Everything that can be named on the command line."""
     heats: dict[str, list[Heat]] = {n: [partial(races.layer_races, n, shape)] for n, shape in GPU_SHAPES.items()}
     heats["layers"] = [heats[name][0] for name in (GPU_SHAPES if device.type == "cuda" else SHAPES)]
-    heats["network"] = [races.network_races]
+    heats["others"] = [partial(races.layer_races, name, shape) for name, shape in races.OTHER_SHAPES.items()]
+    heats["branch"] = [partial(races.branch_races, name, shape) for name, shape in SHAPES.items()]
+    heats["network"] = [partial(races.network_races, 1000, [2, 12, 12, 1], 20)]
+    heats["small"] = [partial(races.network_races, rows, *network) for network in SMALL_NETWORKS for rows in (1, 8, 64)]
     heats["helmholtz"] = [partial(pde.helmholtz_races, b, n) for b in ("gaussian", "matern52") for n in POINTS]
     heats["wrapped"] = [partial(pde.wrapped_races, inputs, n) for inputs in (2, 20) for n in POINTS]
     heats["laplacian"] = [partial(pde.laplacian_races, 20, n) for n in POINTS]
@@ -67,6 +71,7 @@ def arguments() -> argparse.ArgumentParser:
     add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     add("--dtype", choices=["float32", "float64", "bfloat16", "float16"], default="float32")
     add("--tf32", action="store_true", help="allow TF32 for everyone, on a GPU")
+    add("--autocast", action="store_true", help="run the single layers under bfloat16 autocast")
     add("--basis", choices=list(BASES), default="gaussian", help="of the single layers")
     add("--scale", type=float, help="of the single layers")
     add("--base-branch", action="store_true", help="add a SiLU branch to the single layers")
@@ -101,6 +106,7 @@ def main(argv: Sequence[str]) -> None:
         options.base_branch,
         options.backend,
         not options.no_compile,
+        options.autocast,
         (races.TRAINING,) if options.training_only else Settings.tasks,
     )
     about = {"command": " ".join([parser.prog, *argv]), **report.environment(options.device)}

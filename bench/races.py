@@ -5,7 +5,8 @@ import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +40,20 @@ SHAPES = {
     "unet": Shape(8192, 128, 128, 8),
     "language": Shape(2048, 768, 192, 8),
 }
+OTHER_SHAPES = {  # odd sizes and extremes
+    "one row": Shape(1, 1024, 1024, 8),
+    "one input": Shape(20000, 1, 64, 20),
+    "one output": Shape(20000, 64, 1, 20),
+    "odd": Shape(777, 37, 53, 11),
+    "narrow": Shape(5000, 7, 5, 16),
+    "medium": Shape(3000, 40, 40, 16),
+    "dozens": Shape(12000, 24, 24, 32),
+    "coarse": Shape(30000, 48, 20, 5),
+    "few rows": Shape(300, 100, 30, 24),
+    "head": Shape(512, 16, 2048, 5),
+    "square": Shape(1024, 512, 512, 8),
+    "rich": Shape(4096, 96, 160, 24),
+}
 GPU_SHAPES = {
     **SHAPES,
     **{f"{name}×32": shape._replace(rows=32 * shape.rows) for name, shape in SHAPES.items()},
@@ -55,12 +70,13 @@ class Settings:
     base_branch: bool = False
     backend: str = "auto"
     compile: bool = True
+    autocast: bool = False  # to bfloat16, in the single layers
     tasks: tuple[str, ...] = (INFERENCE, TRAINING)
 
     @property
     def tolerance(self) -> float:
         tf32 = self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return 3e-2 if self.dtype.itemsize == 2 else 5e-3 if tf32 else 1e-4
+        return 3e-2 if self.dtype.itemsize == 2 or self.autocast else 5e-3 if tf32 else 1e-4
 
     @property
     def factory(self) -> dict[str, Any]:
@@ -92,18 +108,22 @@ def layer_races(name: str, shape: Shape, settings: Settings) -> Iterator[Race]:
         inkan = importlib.import_module("inkan").KANLayer(inputs, outputs, grid_size=max(centres - 3, 1))
         models.append(("inkan", "context", inkan.to(**settings.factory)))
 
+    if settings.autocast:
+        v = v.bfloat16()
+    lowered = torch.autocast(settings.device.type, torch.bfloat16) if settings.autocast else lambda model: model
+
     def in_our_layout(axis: int, results: Sequence[Tensor]) -> list[Tensor]:
         y, dx, dweight, *rest = results
         return [y, dx, dweight.view(layer.weight.transpose(-1, axis).shape).transpose(-1, axis), *rest]
 
-    features, weight = torch.randn(rows, inputs * centres, **settings.factory), layer.weight.detach().flatten(1)
+    features, weight = v.new_empty(rows, inputs * centres).normal_(), layer.weight.detach().flatten(1).to(v.dtype)
     for task in settings.tasks:
         contestants = []
         for label, role, model in models:
             if task == INFERENCE:
-                contestant = Contestant(label, role, partial(_infer, model, x.detach()))
+                contestant = Contestant(label, role, partial(_infer, lowered(model), x.detach()))
             else:
-                contestant = Contestant(label, role, partial(_train, model, [x, *model.parameters()], v))
+                contestant = Contestant(label, role, partial(_train, lowered(model), [x, *model.parameters()], v))
                 if role in ("eager", "compiled"):
                     contestant.comparable = partial(in_our_layout, model.axis)
             contestants.append(contestant)
@@ -112,21 +132,40 @@ def layer_races(name: str, shape: Shape, settings: Settings) -> Iterator[Race]:
         yield Race("layers", f"{name}: {shape}", task, contestants, settings.tolerance)
 
 
-def network_races(settings: Settings) -> Iterator[Race]:
-    """A training step of the paper's network, without the optimiser."""
-    network = PUKAN([2, 12, 12, 1], domain=(0, 1), init="paper", backend=settings.backend, **settings.factory)
-    x, target = torch.rand(1000, 2, **settings.factory), torch.rand(1000, 1, **settings.factory)
+def branch_races(name: str, shape: Shape, settings: Settings) -> Iterator[Race]:
+    """Our layer, and beside it the same with a SiLU base branch."""
+    x, v = (torch.rand(shape.rows, width, **settings.factory) for width in shape[1:3])
+    x.requires_grad_()
+    contestants, kinds = [], [("no branch", "ours", None), ("with a SiLU branch", "context", nn.SiLU())]
+    for label, role, activation in kinds:
+        keywords = {"basis": settings.basis, "backend": settings.backend, **settings.factory}
+        layer = PUKANLayer(*shape[1:], domain=(0, 1), base_activation=activation, **keywords)
+        contestants.append(Contestant(label, cast(Role, role), partial(_train, layer, [x, *layer.parameters()], v)))
+    yield Race("base branch", f"{name}: {shape}", TRAINING, contestants, settings.tolerance)
+
+
+def network_races(rows: int, widths: list[int], centres: int, settings: Settings) -> Iterator[Race]:
+    """A network's output, and a training step without the optimiser. The MLP has the same widths."""
+    network = PUKAN(widths, centres, domain=(0, 1), init="paper", backend=settings.backend, **settings.factory)
+    x, target = (torch.rand(rows, width, **settings.factory) for width in (widths[0], widths[-1]))
     models: list[tuple[str, Role, Any]] = [(network.layers[0].backend_for(x), "ours", network)]  # type: ignore[operator]
     for layout, axis in LAYOUTS.items():
         models += _eager_and_compiled(layout, plain_network(network.layers, axis), settings)
+    mlp = [part for pair in pairwise(widths) for part in (nn.Linear(*pair, **settings.factory), nn.Tanh())]
+    models.append(("MLP", "context", nn.Sequential(*mlp[:-1])))
 
     def step(model: nn.Module, parameters: list[nn.Parameter]) -> list[Tensor]:
         return loss_and_gradients(nn.functional.mse_loss(model(x), target), parameters)
 
-    contestants = [
-        Contestant(name, role, partial(step, m, list(m.parameters())), sorted_values) for name, role, m in models
-    ]
-    yield Race("network", "1000, [2, 12, 12, 1], G 20", "training step", contestants, settings.tolerance)
+    for task in settings.tasks:
+        contestants = [
+            Contestant(name, role, partial(step, m, list(m.parameters())), sorted_values)
+            if task == TRAINING
+            else Contestant(name, role, partial(_infer, m, x))
+            for name, role, m in models
+        ]
+        label = "training step" if task == TRAINING else task
+        yield Race("network", f"{rows}, {widths}, G {centres}", label, contestants, settings.tolerance)
 
 
 def swap_races(
