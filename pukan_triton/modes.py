@@ -51,10 +51,10 @@ def current(*tensors: Tensor | None) -> Mode:
 
 
 def _are_ordinary(tensors: Sequence[Tensor | None]) -> bool:
-    """A zero tensor, such as the gradient of `sgn`, has no memory."""
+    """A zero tensor, such as the gradient of `sgn`, has no memory. Nor has one that outlived a transform."""
     for tensor in tensors:
         if type(tensor) is Tensor:
-            if tensor._is_zerotensor() or torch._C._functorch.is_legacy_batchedtensor(tensor):
+            if tensor._is_zerotensor() or not torch._C._has_storage(tensor):
                 return False
         elif tensor is not None and type(tensor) is not nn.Parameter:
             return False
@@ -198,6 +198,11 @@ def is_learned(x: Tensor) -> bool:
         todo += (earlier := {edge for edge, _ in node.next_functions} - seen)
         seen |= earlier
     return False
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable:
+    """`function.apply` for where `current` says "eager", without its microseconds of care for torch.func."""
+    return cast(Any, super(torch.autograd.Function, function)).apply
 
 
 def is_in_backward() -> bool:

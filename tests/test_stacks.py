@@ -161,3 +161,12 @@ def test_layers_that_do_not_fit_together_are_an_error():
     model.layers[1] = PUKANLayer(18, 5, domain=(0, 1))
     with pytest.raises(ValueError, match=r"takes \(\*, 18\)"):
         model(data(50)[0])
+
+
+@pytest.mark.parametrize("grad_mode", [True, False])
+@pytest.mark.filterwarnings("ignore:pukan_triton uses its slower")
+def test_a_tensor_that_outlived_a_transform(grad_mode):
+    model, (x, _), escaped = network(), data(5), []
+    torch.func.grad(lambda x: escaped.append(x) or x.sum())(x)
+    with torch.set_grad_enabled(grad_mode):
+        torch.testing.assert_close(model(escaped[0]), model(x))

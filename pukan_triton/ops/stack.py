@@ -57,7 +57,7 @@ def apply_stack(x: Tensor, grids: Sequence[GridTable], parameters: Sequence[Any]
     if (prepared := _prepare(rows, grids, parameters, backend)) is None:
         return None
     if torch.is_grad_enabled():
-        y = _Stack.apply(rows, *parameters, (grids, backend, prepared))[-1]
+        y = _apply(rows, *parameters, (grids, backend, prepared))[-1]
     else:
         y = _outputs(rows, grids, parameters, prepared, False)[-1]
     return y if rows is x else y.view(*x.shape[:-1], -1)
@@ -131,14 +131,18 @@ class _Stack(torch.autograd.Function):
         (grids, backend, prepared), saved, v = ctx.settings, ctx.saved_tensors, grads[-1]
         count = 1 + 3 * len(grids)
         inputs, parameters, needs = (saved[0], *saved[count:]), saved[1:count], autograd.needs_now(ctx, saved[:count])
-        is_plain = not torch.is_grad_enabled() and sum([grad is not None for grad in grads]) == 1 and v is not None
-        is_plain = is_plain and prepared.stack and modes.current(v) == "eager" and not v.is_neg()
+        is_last_alone = v is not None and sum([grad is not None for grad in grads]) == 1
+        is_plain = is_last_alone and prepared.stack and not torch.is_grad_enabled()
+        is_plain = is_plain and modes.current(v) == "eager" and not v.is_neg()
         if is_plain and _addresses(saved) != ctx.addresses:  # through saved-tensor hooks, or an assignment to `.data`
             is_plain = modes.current(*saved) == "eager" and _prepare(inputs[0], grids, parameters, backend) is prepared
             is_plain = is_plain and all(hidden.is_contiguous() and hidden.dtype == v.dtype for hidden in inputs[1:])
         if is_plain:
             return *prepared.stack.gradients(inputs, grids, parameters, v, needs), None
         return *_gradients(inputs, [prepared.call_on(grid) for grid in grids], parameters, grads, needs), None
+
+
+_apply = modes.bare_apply(_Stack)
 
 
 def _addresses(tensors: Sequence[Tensor | None]) -> list[int]:
