@@ -42,7 +42,7 @@ class Wanted(NamedTuple):
 
 
 class Halves(Protocol):
-    """The primitives without the weight. Features and z are (C, B, I, G), with I or G adjacent in memory."""
+    """The primitives without the weight. Features and z are (C, B, I, G), and `out` is contiguous."""
 
     def expand(self, x: Tensor, s: Tensor | None, grid: GridTable, terms: Terms, out: Tensor) -> None: ...
 

@@ -1,17 +1,16 @@
 """The route for layers that are mostly a matrix product: features in bounded chunks, and `torch.mm` for the rest.
 
-The weight is dense, with I or G adjacent in memory, and the features are laid out as it is.
-Products write through `out=`, which autocast leaves alone.
+The weight is contiguous, and is used as it lies. Products write through `out=`, which autocast leaves alone.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..grid.table import GridTable, feature_dtype
-from .protocol import Gradients, Halves, Terms, Wanted, channel_count, empty_gradients, output_shape
+from .protocol import Gradients, Halves, Terms, Wanted, channel_count, output_shape
 
 
 class WideRoute(NamedTuple):
@@ -23,28 +22,25 @@ class WideRoute(NamedTuple):
         for rows, x_chunk, s_chunk, features in self._chunks(x, weight, s, terms):
             self.kernels.expand(x_chunk, s_chunk, grid, terms, features)
             for channel, y_channel in zip(features, y.view(-1, *y.shape[-2:]), strict=True):
-                torch.mm(_matrix(channel), _matrix(weight).T, out=y_channel[rows])
+                torch.mm(channel.flatten(1), weight.flatten(1).T, out=y_channel[rows])
         return y
 
     def gradients(
         self, x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, grid: GridTable, terms: Terms, wanted: Wanted
     ) -> Gradients:
-        (dx, dweight, ds), total = empty_gradients(x, weight, s, wanted), None
+        pieces, dweight = [], None
         for rows, x_chunk, s_chunk, scratch in self._chunks(x, weight, s, terms):
-            v_chunk = v[..., rows, :].flatten(0, -2).to(weight.dtype)
+            v_chunk, matrix = v[..., rows, :].flatten(0, -2).to(weight.dtype), scratch.flatten(2).flatten(0, 1)
             if wanted.x or wanted.s:
-                torch.mm(v_chunk, _matrix(weight), out=_matrix(scratch))
-                parts = self.kernels.contract(x_chunk, s_chunk, scratch, grid, terms, wanted)
-                for whole, part in zip((dx, ds), parts, strict=True):
-                    if whole is not None and part is not None:
-                        whole[..., rows, :] = part
+                torch.mm(v_chunk, weight.flatten(1), out=matrix)
+                pieces.append(self.kernels.contract(x_chunk, s_chunk, scratch, grid, terms, wanted))
             if wanted.weight:
                 self.kernels.expand(x_chunk, s_chunk, grid, terms, scratch)
-                summand = torch.mm(v_chunk.T, _matrix(scratch), out=torch.empty_like(_matrix(weight)))
-                total = summand if total is None else total.to(feature_dtype(total.dtype)).add_(summand)
-        if dweight is not None and total is not None:
-            dweight.copy_(total.as_strided(weight.shape, (total.shape[1], *weight.stride()[1:])))
-        return dx, dweight, ds
+                summand = weight.new_empty(weight.shape)
+                torch.mm(v_chunk.T, matrix, out=summand.flatten(1))
+                dweight = summand if dweight is None else dweight.to(feature_dtype(weight.dtype)).add_(summand)
+        dx, ds = map(_joined, zip(*pieces, strict=True)) if pieces else (None, None)
+        return dx, None if dweight is None else dweight.to(weight.dtype), ds
 
     def _chunks(
         self, x: Tensor, weight: Tensor, s: Tensor | None, terms: Terms
@@ -55,11 +51,9 @@ class WideRoute(NamedTuple):
         room = weight.new_empty(channels * min(step, len(x)) * depth)
         for start in range(0, len(x), step):
             rows, count = slice(start, start + step), min(step, len(x) - start)
-            shape, strides = (channels, count, *weight.shape[1:]), (count * depth, depth, *weight.stride()[1:])
-            yield rows, x[rows], None if s is None else s[:, rows], room.as_strided(shape, strides)
+            features = room[: channels * count * depth].view(channels, count, *weight.shape[1:])
+            yield rows, x[rows], None if s is None else s[:, rows], features
 
 
-def _matrix(tensor: Tensor) -> Tensor:
-    """(..., I, G) as rows of I * G values, in the order in which they lie in memory."""
-    depth = tensor.shape[-2] * tensor.shape[-1]
-    return tensor.as_strided((tensor.numel() // depth, depth), (depth, 1))
+def _joined(chunks: tuple[Any, ...]) -> Tensor | None:
+    return chunks[0] if len(chunks) == 1 or chunks[0] is None else torch.cat(chunks, -2)

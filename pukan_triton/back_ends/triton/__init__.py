@@ -45,7 +45,7 @@ def stack(layers: Sequence[Layer], row_bits: int) -> Stack | None:
 
 def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, terms: Terms) -> Tensor:
     if _is_wide(x, weight):
-        return WIDE.forward(x, _packed(weight, len(x), "ogi"), s, grid, terms)
+        return WIDE.forward(x, plain_memory(weight), s, grid, terms)
     y = weight.new_empty(output_shape(x, weight, s, terms))
     launch.forward(x, _packed(weight, len(x), "goi"), s, grid, terms, y)
     return y
@@ -55,7 +55,7 @@ def gradients(
     x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, grid: GridTable, terms: Terms, wanted: Wanted
 ) -> Gradients:
     if _is_wide(x, weight):
-        return WIDE.gradients(x, _packed(weight, len(x), "ogi"), s, v, grid, terms, wanted)
+        return WIDE.gradients(x, plain_memory(weight), s, v, grid, terms, wanted)
     (dx, dweight, ds), v = empty_gradients(x, weight, s, wanted), plain_memory(v.to(weight.dtype))
     if wanted.x or wanted.s:
         launch.input_grad(x, _packed(weight, len(x), "gio"), s, v, grid, terms, dx, ds)
