@@ -117,8 +117,10 @@ def test_data_inside_the_unit_square_keep_the_papers_domain(build):
 
 def test_prediction_chooses_nothing():
     layer, x = PUKANLayer(2, 1), 5 + torch.rand(50, 2)
-    with torch.no_grad():
-        layer(x)
+    for _ in range(100):
+        with torch.no_grad():
+            layer.train()(x)
+        layer.eval()(x)
     layer.eval()(x), layer.features(x), layer.train().edges(x), torch.export.export(layer, (x,))
     assert not layer.domain_chosen
 
@@ -150,6 +152,24 @@ def test_training_in_eval_mode_sees_every_call_of_a_step_even_with_no_gradient()
         (layer(x) + layer(x + 3)).sum().backward()
         optimiser.step()
     assert layer.domain == pytest.approx((5, 9), abs=0.2)
+
+
+@both_builds
+def test_a_target_network_that_gets_no_buffers_is_an_error(build):
+    def follow(tensors):
+        x, online = 5 + torch.rand(50, 2), build([2, 3, 1])
+        target = copy.deepcopy(online)
+        for _ in range(100):
+            train(online, [(x, x[:, :1])])
+            with torch.no_grad():
+                for own, new in zip(tensors(target), tensors(online), strict=True):
+                    own.data.lerp_(new, 0.5)
+                predicted = target(x)
+        return (predicted - online(x)).abs().max()
+
+    assert follow(lambda model: model.state_dict().values()) < 0.1
+    with pytest.raises(ValueError, match="copy that model's buffers"):
+        follow(nn.Module.parameters)
 
 
 def test_validation_between_the_first_steps_leaves_the_domain_alone():

@@ -9,6 +9,7 @@ import math
 import warnings
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -23,6 +24,7 @@ REPEATS = 4  # or until the first batch has come round this often, so that all t
 QUIET_CALLS = 64  # with nothing new, which end the watch
 SPOT_CHECK_PAUSE = 60  # calls. The period is then prime, so each of a step's several calls gets its turn
 _MOST_OUTSIDE = 0.25  # the share of a column that may lie where edges are flat
+_CALLS_PER_LOOK, _ENOUGH_CHANGES = 17, 3  # of the weight, to tell that calls without gradients train it
 _ENOUGH_ROWS = 16  # to tell a trend from chance
 _TINY_SPAN = 0.05  # data in (0, 1) that span less would fall between two of the default centres
 
@@ -135,10 +137,31 @@ def _spot_check(rows: Tensor, values: Tensor, buffer: Tensor, centres: int) -> N
         notes.limits = own_limits()
     if notes.limits is None or not len(rows):
         return
-    share = ((rows < notes.limits[0]) | (rows > notes.limits[1])).cpu().numpy().mean(0)
+    share = _share_outside(rows, notes.limits)
     notes.outside = outside = notes.outside + (share - notes.outside) * min(len(rows), 8) / 64
     if outside.max() > _MOST_OUTSIDE and own_limits() is not None:  # the table may have been overwritten since
         _refuse(torch.from_numpy(outside > _MOST_OUTSIDE))
+
+
+def check_without_gradients(x: Tensor, values: Tensor, buffer: Tensor, centres: int, weight: Tensor) -> None:
+    """Such calls choose nothing. But if the weight keeps changing, it is being trained or copied for another domain."""
+    (notes := notes_for(buffer)).calls_without_gradients += 1
+    if notes.calls_without_gradients % _CALLS_PER_LOOK or values[table.DOMAIN_CHOSEN]:
+        return
+    notes.weight_changes += notes.sees_change(weight)
+    if notes.weight_changes < _ENOUGH_CHANGES or not len(rows := some_rows(x)):
+        return
+    limits = _where_edges_bend(table.bounds(values, x.shape[-1]), centres).to(rows)
+    if columns := ranges.columns_where(torch.from_numpy(_share_outside(rows, limits) > _MOST_OUTSIDE)):
+        raise ValueError(
+            f"This layer's weights keep changing, but it has no domain, and input columns {columns} lie outside "
+            "(0, 1), where its edges are flat. If it follows another model, as a target network does, copy that "
+            "model's buffers along with its parameters. To train without gradients, call fit_domain(x) first."
+        )
+
+
+def _share_outside(rows: Tensor, limits: Tensor) -> np.ndarray:
+    return ((rows < limits[0]) | (rows > limits[1])).cpu().numpy().mean(0)
 
 
 def _is_own(domain: Tensor, seen: Evidence, buffer: Tensor) -> bool:

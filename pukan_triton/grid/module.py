@@ -36,7 +36,8 @@ class GridModule(nn.Module):
         return x
 
     def set_grid(self, grid: Grid, domain_chosen: bool = True) -> None:
-        """Write the buffer in place, so that a captured CUDA graph and every holder of the tensor see it."""
+        """Take a new grid, whose domain is left open unless `domain_chosen`. The buffer is written in place, so that a
+        captured CUDA graph and every holder of the tensor see it."""
         self.grid_table.copy_(table.encode(grid, self.in_features, self.grid_table.dtype, domain_chosen))
         self._remember(grid, domain_chosen, self.grid_table)
 
@@ -87,6 +88,8 @@ class GridModule(nn.Module):
         if (wants_copy or self._watching) and self._may_be_training() and self._can_observe(x):
             copy = self._observed(x, values, None if self.training else self.weight.detach())
             result = GridTable(table.usable(copy, usable.dtype), plain.basis, plain.num_centers)
+        elif self._watching and modes.can_wait_for(values) and self._can_observe(x) and modes.has_values(x):
+            choosing.check_without_gradients(x, values, self.grid_evidence, self.num_centers, self.weight.detach())
         if modes.can_wait_for(values) and usable is values:
             pause = self._pause if self._watching else math.inf  # older pickles have no pause
             self._last_call = table.Examined(plain, pause) if pause else None
@@ -144,14 +147,17 @@ class GridModule(nn.Module):
 
     @property
     def num_centers(self) -> int:
+        """G, the number of centres on each edge."""
         return self._starting_grid.num_centers
 
     @property
     def basis(self) -> str:
+        """The name of the bumps' profile."""
         return self.grid.basis
 
     @property
     def scale(self) -> float:
+        """The bumps' width, in grid spacings."""
         return self.grid.scale
 
     @property
@@ -161,15 +167,18 @@ class GridModule(nn.Module):
 
     @property
     def domain(self) -> tuple[float, float] | Pairs:
+        """(lo, hi) if all inputs share it, and otherwise one such pair for each input."""
         pairs = self.grid.domain
         return pairs[0] if len(pairs) == 1 else pairs
 
     @property
     def normalize(self) -> bool:
+        """Whether the bumps are divided by their sum."""
         return self.grid.normalize
 
     @property
     def guard(self) -> float:
+        """What is added to that sum."""
         return self.grid.guard
 
     def _sample_of_weight(self) -> Tensor:

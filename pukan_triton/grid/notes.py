@@ -28,6 +28,9 @@ class Notes:
     # Calls in eval mode, and the state of the weight that they met.
     undecided: collections.deque[Tensor] = field(default_factory=_no_inputs)
     weight_state: tuple[int, list[float]] | None = None
+    # With no domain yet: the calls without gradients, and how often the weight was seen to have changed.
+    calls_without_gradients: int = 0
+    weight_changes: int = 0
     # Under DDP: whether every rank is sure to make the next call, and the calls that wait for the ranks to meet.
     all_will_call: bool = False
     deferred: collections.deque[Tensor] = field(default_factory=_no_inputs)
@@ -39,18 +42,18 @@ class Notes:
         if weight_in_eval is None:
             self.undecided.clear()
             return x
-        rows, state = None, _state_of(weight_in_eval)
-        if self.undecided and state != self.weight_state:
+        rows = None
+        if self.sees_change(weight_in_eval) and self.undecided:
             rows = torch.cat(list(self.undecided))
             self.undecided.clear()
         self.undecided.append(some_rows(x))
-        self.weight_state = state
         return rows
 
-
-def _state_of(weight: Tensor) -> tuple[int, list[float]]:
-    """The version shows even a step with no gradient, and the norms show one through `.data` or `torch.func`."""
-    return 0 if weight.is_inference() else weight._version, weight.flatten(1).norm(dim=1).tolist()
+    def sees_change(self, weight: Tensor) -> bool:
+        """Since it was last asked. The version shows even a step of zero, and the norms one through `.data`."""
+        before, version = self.weight_state, 0 if weight.is_inference() else weight._version
+        self.weight_state = version, weight.flatten(1).norm(dim=1).tolist()
+        return before is not None and before != self.weight_state
 
 
 def some_rows(x: Tensor) -> Tensor:
