@@ -82,6 +82,18 @@ def test_a_polynomial_comes_back_in_its_shortest_form(text, widths, domain):
     assert formula(*trained(function, widths, domain=domain), **QUIET).expressions == [expected]
 
 
+@pytest.mark.parametrize("text", ["-exp(sin(x0))", "2*exp(-3/x0)"])
+def test_a_curve_inside_an_exponential_is_recovered(text):
+    problem = trained(sympy.lambdify([x0], text, [{"exp": torch.exp, "sin": torch.sin}]), [1, 1], domain=(1, 6))
+    assert formula(*problem, **QUIET).expressions == [sympy.sympify(text)]
+
+
+def test_of_the_formulas_that_noise_allows_the_shortest_is_returned():
+    problem = trained(lambda a, b: a**0.3 * b**0.7, [2, 3, 1], noise=0.003, domain=(1, 10))
+    powers = formula(*problem, **QUIET).expressions[0].as_powers_dict()
+    assert [float(powers[x0]), float(powers[x1])] == pytest.approx([0.3, 0.7], abs=0.005)
+
+
 def test_a_missing_function_is_reported_and_can_be_added():
     problem = trained(lambda a: torch.special.bessel_j0(5 * a), [1, 1], dtype=torch.float64)
     with pytest.raises(NoFormulaError, match="No formula fits") as failure:

@@ -47,8 +47,9 @@ def search(
     mean = sympy.Float(data.y.mean())
     error = constants.rms(constants.misfit(mean, unseen))
     found = [Found(mean, error, error <= tolerance)]
-    for model in shapes.shapes(small, sample.x):
-        if found[-1].fits:
+    for model in shapes.shapes(small, sample):
+        # Noise lets several formulas fit, so the search goes on for a shorter one. The last shape has the longest.
+        if found[-1].error <= tolerance or (model is small and any(result.fits for result in found)):
             break
         bar.update()
         error = network_error if model is small else float(refit(model, training, held_out))
@@ -61,7 +62,9 @@ def search(
         error = constants.rms(constants.misfit(expression, unseen))
         is_noise = error <= noise and _has_no_pattern(expression, data, small.inputs.tolist())
         found.append(Found(expression, error, error <= tolerance or is_noise))
-    return found[-1] if found[-1].fits else min(found, key=lambda result: result.error)
+    if found[-1].error > tolerance and (fitting := [result for result in found if result.fits]):
+        return min(fitting, key=lambda result: sympy.count_ops(result.expression))
+    return min(found, key=lambda result: result.error)
 
 
 def _data(table: Table, y_spread: float) -> Data:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from ...fitting.least_squares import on_host
 from ...layer import PUKANLayer
 from ...network import PUKAN
-from ..pruning import PrunedPUKAN
+from ...training.data import Table
+from ..pruning import PrunedPUKAN, refit
 from ..strengths import edge_strengths, layer_inputs
 
 
@@ -73,9 +74,22 @@ class Product(nn.Module):
         return self
 
 
-def shapes(small: PrunedPUKAN, x: Tensor) -> Iterator[nn.Module]:
+class Exponential(nn.Module):
+    """± exp of a sum of curves. That covers any power law, and a curve inside an exponential even with one input."""
+
+    def __init__(self, inner: PrunedPUKAN, sample: Table) -> None:
+        super().__init__()
+        logarithms = Table(sample.x, sample.y.abs().log())
+        refit(inner, logarithms, logarithms)
+        self.inner, self.sign = inner, float(sample.y[0].sign())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.sign * self.inner(x).exp()
+
+
+def shapes(small: PrunedPUKAN, sample: Table) -> Iterator[nn.Module]:
     """The pruned network, and simpler ones to be trained afresh. Those with fewer edges come first."""
-    columns = small.inputs.tolist()
+    columns, x = small.inputs.tolist(), sample.x
 
     def network(*hidden: int) -> PrunedPUKAN:
         layers = PUKAN([len(columns), *hidden, 1], device=x.device, dtype=x.dtype)._layers
@@ -87,6 +101,8 @@ def shapes(small: PrunedPUKAN, x: Tensor) -> Iterator[nn.Module]:
         if max(small.widths[1:]) > 1:
             yield network(1)
             yield product.add_outer_curve(x)
+    if (sample.y > 0).all() or (sample.y < 0).all():
+        yield Exponential(network(), sample)
     yield small
 
 
@@ -98,6 +114,8 @@ def tree_of(model: nn.Module, x: Tensor, weakest: float) -> Node:
         edges = [Edge(node, _array(values), 1) for node, values in zip(leaves, model.factor_values(x), strict=True)]
         inner, output = Node(_array(model.inner(x)), edges=edges, multiplies=True), _array(model(x))
         return inner if isinstance(model.outer, nn.Identity) else Node(output, edges=[Edge(inner, output, 1)])
+    if isinstance(model, Exponential):
+        return Node(output := _array(model(x)), edges=[Edge(tree_of(model.inner, x, weakest), output, 1)])
     assert isinstance(model, PrunedPUKAN)
     nodes = [Node(_array(x[:, column]), column) for column in model.inputs.tolist()]
     for (layer, inputs), strengths in zip(layer_inputs(model, x), edge_strengths(model, x), strict=True):
