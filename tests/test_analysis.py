@@ -21,6 +21,7 @@ matplotlib.use("agg")
 def test_scale_interval():
     assert scale_interval(20) == (1, 2) and scale_interval(20, basis="cubic") == (1, 1)
     assert scale_interval(20, x=halton(1000)) == pytest.approx((1, 1.91), abs=0.01)
+    assert scale_interval(20, x=(100 + 5 * halton(1000)).numpy()) == pytest.approx((1, 1.91), abs=0.02)
     assert scale_interval(20, x=5 * halton(1000), domain=(0, 5), basis="matern52") == pytest.approx(
         (1.09, 4.0), abs=0.05
     )

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..bases import BASES
 from ..grid.module import GridModule
-from ..grid.ranges import robust_range
+from ..grid.ranges import as_tensor, robust_range
 from ..grid.settings import Grid, checked_count
 from ..modes import without_autocast
 from ..ops import check_input
@@ -89,7 +89,7 @@ def _probes(layer: Layer, x: Tensor | None) -> Tensor:
     probes = (lo + (hi - lo) * (1e-3 + 0.998 * unit)).to(layer.weight)
     if x is None:
         return probes
-    check_input(x, layer.in_features)
+    check_input(x := as_tensor(x), layer.in_features)
     if not x.isfinite().all():
         raise ValueError("x must hold no NaN or infinity")
     return torch.cat([probes, x.reshape(-1, layer.in_features).to(probes)])

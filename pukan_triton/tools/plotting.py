@@ -18,7 +18,7 @@ def new_figure(caller: str, inches: tuple[float, float]) -> "Figure":
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise ImportError(f"{caller} needs matplotlib: pip install 'pukan_triton[plot]'") from error
+        raise ImportError(f"{caller} needs matplotlib: pip install matplotlib") from error
     return pyplot.figure(figsize=inches, layout="constrained")
 
 

@@ -57,7 +57,7 @@ class PrunedPUKAN(PUKAN):
         return super().fit_domain(self.used_columns(as_tensor(x)))
 
     def refine(self, num_centers: int, x: Tensor | None = None, *, tolerance: float = 1e-2) -> PUKAN:
-        return super().refine(num_centers, self.used_columns(x), tolerance=tolerance)
+        return super().refine(num_centers, None if x is None else self.used_columns(as_tensor(x)), tolerance=tolerance)
 
 
 @torch.inference_mode(False)

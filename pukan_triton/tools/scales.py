@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from ..bases import BASES
 from ..fitting import least_squares
 from ..grid import Domain, Grid
+from ..grid.ranges import as_tensor, robust_range, widened_where_constant
 
 CONDITION_LIMIT = 3e3
 _BINS = 16  # for each spacing: rows that share a bin count as their mean
@@ -18,18 +20,26 @@ _OUTSIDE = 8  # spacings beyond the domain that have bins of their own
 
 
 def scale_interval(
-    num_centers: int, *, basis: str = "gaussian", x: Tensor | None = None, domain: Domain | None = None
+    num_centers: int, *, basis: str = "gaussian", x: Any = None, domain: Domain | None = None
 ) -> tuple[float, float]:
     """The useful scales (low, high), in grid spacings; divide by num_centers - 1 for the paper's eps.
 
     At `low` a profile has fallen to 1/e at the next centre. At `high` the worst input's feature matrix on x, (*, I),
     has condition number 3000. Without x, `high` is 2 for the Gaussian and comes from even points for the others.
+
+    Args:
+        num_centers, basis: the layer's.
+        x: a sample of the layer's inputs, as a tensor, an array or a DataFrame.
+        domain: the layer's. None is (0, 1) if x lies inside that, and otherwise each column's range, as for a layer.
     """
     if x is not None:
-        x = torch.as_tensor(x)
+        x = as_tensor(x)
         x = x.unsqueeze(1) if x.dim() == 1 else x
         if x.dim() == 0 or not x.numel() or not x.isfinite().all():
             raise ValueError("x must hold at least one row, and no NaN or infinity")
+        least, most = robust_range(x.detach().flatten(0, -2))
+        if domain is None and not (least.min() >= 0 and most.max() <= 1):
+            domain = torch.stack(widened_where_constant(least, most), 1)
     grid = Grid.create(1 if x is None else x.shape[-1], num_centers, basis, domain=None if x is None else domain)
     low, high = BASES[basis].lowest_scale, BASES[basis].highest_scale
     if high is not None and (x is None or not BASES[basis].has_scale):
