@@ -51,3 +51,18 @@ def test_a_grid_search_over_a_pipeline_classifies_raw_rows_with_named_labels():
     pipeline = make_pipeline(PCA(), PUKANClassifier(n_estimators=1, max_iter=10, random_state=0))
     search = GridSearchCV(pipeline, {"pukanclassifier__num_centers": [4, 8]}, cv=2).fit(x, np.array(["a", "b", "c"])[y])
     assert search.best_score_ > 0.85 and set(search.predict(x)) == {"a", "b", "c"}
+
+
+def test_columns_with_two_heavy_tails_keep_their_detail():
+    x = np.random.default_rng(0).standard_t(1.5, size=(1500, 2))
+    y = np.tanh(x).sum(1)
+    assert PUKANRegressor(n_estimators=1, random_state=0).fit(x[:1000], y[:1000]).score(x[1000:], y[1000:]) > 0.99
+
+
+@pytest.mark.parametrize("columns", [3, 20], ids=["fit and then Adam", "Adam alone"])
+def test_a_long_table_is_fitted_to_its_noise(columns):
+    random = np.random.default_rng(0)
+    x = random.uniform(-1, 1, (18000, columns))
+    y = np.sin(3 * x[:, 0]) + x[:, 1] * x[:, 2] + 0.1 * random.normal(size=len(x))
+    model = PUKANRegressor(n_estimators=1, random_state=0).fit(x[:17000], y[:17000])
+    assert np.std(model.predict(x[17000:]) - y[17000:]) < 0.12

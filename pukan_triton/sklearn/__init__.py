@@ -3,6 +3,6 @@
 try:
     from .estimators import PUKANClassifier, PUKANRegressor
 except ModuleNotFoundError as error:
-    raise ImportError(f"{error}. The estimators need it: pip install 'pukan_triton[sklearn]'") from error
+    raise ImportError(f"{error}. The estimators need it: pip install scikit-learn") from error
 
 __all__ = ["PUKANClassifier", "PUKANRegressor"]

@@ -1,8 +1,7 @@
 """A regressor and a classifier: each the average of a few networks that hold out different rows."""
 
 import copy
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,13 +18,16 @@ from torch import Tensor
 from ..grid.settings import checked_count
 from ..network import PUKAN
 from ..training.calls import fit
-from ..training.data import MOST_HELD_OUT, Table
-from .scaling import ColumnScaler
+from ..training.data import MOST_HELD_OUT, Table, spread
+from .scaling import ColumnScaler, InputScaler
 
 _FOLDS = 5  # each network holds out one
 _DOMAIN = (-0.15, 1.15)  # the scaled columns' range, and room for new rows
 _PREDICTED_ROWS = 16384  # at a time
-_RATE, _BATCH, _PATIENCE = 1e-2, 128, 6  # of the classifier's Adam; the last in rounds with no gain
+_RATE, _BATCH, _PATIENCE = 1e-2, 128, 6  # of Adam; the last in rounds with no gain
+_LEAST_GAIN = 1e-3  # in cross-entropy, or in RMS error over the targets' spread
+_MANY_ROWS = 4096  # beyond which `fit` takes only so many, and Adam goes on with all of them
+_MANY_WEIGHTS, _ROWS_PER_WEIGHT = 1500, 6  # beyond both, `fit` is slow and Adam does not overfit, so it works alone
 
 
 class _Ensemble(BaseEstimator):
@@ -58,7 +60,7 @@ class _Ensemble(BaseEstimator):
         if self.encoder_ is None:
             return validate_data(self, X, y, reset=reset, dtype=np.float64, **checks)
         validate_data(self, X, reset=reset, skip_check_array=True)
-        return validate_data(BaseEstimator(), self.encoder_.transform(X), y, dtype=np.float64, **checks)
+        return validate_data(type(self)(), self.encoder_.transform(X), y, dtype=np.float64, **checks)
 
     @torch.inference_mode(False)
     @torch.enable_grad()
@@ -66,7 +68,7 @@ class _Ensemble(BaseEstimator):
         count = checked_count("n_estimators", self.n_estimators, 1, 2**16)
         checked_count("max_iter", self.max_iter, 1, 2**62)
         hidden = [default_width] if self.hidden_layer_sizes is None else np.ravel(self.hidden_layer_sizes).tolist()
-        random, self.scaler_ = check_random_state(self.random_state), ColumnScaler().fit(x)
+        random, self.scaler_ = check_random_state(self.random_state), InputScaler().fit(x)
         table = Table(torch.tensor(self.scaler_.transform(x), dtype=torch.float32).to(self.device), y.to(self.device))
         # Dealing the rows out in the order of their targets gives each fold a fair share of every class and size.
         order = torch.from_numpy(np.lexsort((random.permutation(len(x)), strata)))
@@ -128,9 +130,19 @@ class PUKANRegressor(RegressorMixin, _Ensemble):
         return outcomes.reshape(len(self.misfits_), -1, *self.target_shape_).mean(0)
 
     def _train(self, network: PUKAN, training: Table, held_out: Table) -> int:
-        history = fit(network, *training, steps=self.max_iter, validation=held_out, restarts=0, progress=False)
+        def error(output: Tensor, y: Tensor) -> Tensor:
+            return ((output - y) / unit).norm() / y.numel() ** 0.5
+
+        rows, unit = len(training.x), spread(training.y)
+        weights = sum(weight.numel() for weight in network.parameters())
+        if weights > _MANY_WEIGHTS and rows > _ROWS_PER_WEIGHT * weights:
+            return _descend(network, training, held_out, error, _RATE, self.max_iter)
+        some = training.rows(torch.randperm(rows)[:_MANY_ROWS]) if rows > _MANY_ROWS else training
+        history = fit(network, *some, steps=self.max_iter, validation=held_out, restarts=0, progress=False)
         if history.stopped == "interrupted":
             raise KeyboardInterrupt
+        if rows > _MANY_ROWS:
+            _descend(network, training, held_out, error, _RATE / 10, self.max_iter)
         return max(len(history) - 1, 1)
 
     def __sklearn_tags__(self) -> Any:
@@ -161,19 +173,29 @@ class PUKANClassifier(ClassifierMixin, _Ensemble):
         return self.classes_[likeliest]
 
     def _train(self, network: PUKAN, training: Table, held_out: Table) -> int:
-        optimiser, rows = torch.optim.Adam(network.parameters(), _RATE, fused=True), len(training.x)
-        batches = min(max(rows // _BATCH, 10), 200)
-        best, least, best_round = copy.deepcopy(network.state_dict()), math.inf, 0
-        for this_round in range(1, self.max_iter + 1):
-            for batch in torch.randint(rows, (batches, _BATCH)):
-                optimiser.zero_grad()
-                F.cross_entropy(network(training.x[batch]), training.y[batch]).backward()
-                optimiser.step()
-            with torch.no_grad():
-                loss = float(F.cross_entropy(network(held_out.x), held_out.y))
-            if loss < least - 1e-3:
-                best, least, best_round = copy.deepcopy(network.state_dict()), loss, this_round
-            elif this_round - best_round >= _PATIENCE:
-                break
-        network.load_state_dict(best)
-        return this_round
+        return _descend(network, training, held_out, F.cross_entropy, _RATE, self.max_iter)
+
+
+def _descend(network: PUKAN, training: Table, held_out: Table, loss: Callable, rate: float, rounds: int) -> int:
+    """Adam, in rounds of batches. It ends with the weights of least held-out loss, and returns the rounds it took."""
+
+    @torch.no_grad()
+    def held_out_loss() -> float:
+        return float(loss(network(held_out.x), held_out.y))
+
+    optimiser, rows = torch.optim.Adam(network.parameters(), rate, fused=True), len(training.x)
+    batches = min(max(rows // _BATCH, 10), 200)
+    best, least, best_round = copy.deepcopy(network.state_dict()), held_out_loss(), 0
+    for this_round in range(1, rounds + 1):
+        for batch in torch.randint(rows, (batches, _BATCH)):
+            optimiser.zero_grad()
+            loss(network(training.x[batch]), training.y[batch]).backward()
+            optimiser.step()
+        if (latest := held_out_loss()) < least - _LEAST_GAIN:
+            best, least, best_round = copy.deepcopy(network.state_dict()), latest, this_round
+        elif this_round - best_round >= _PATIENCE:
+            break
+        elif rows > _MANY_ROWS and (this_round - best_round) % 2 == 0:  # here the batches' noise is what limits it
+            optimiser.param_groups[0]["lr"] /= 3
+    network.load_state_dict(best)
+    return this_round

@@ -6,6 +6,8 @@ from sklearn.preprocessing import MinMaxScaler, PowerTransformer, StandardScaler
 
 _SKEWED = 1.0  # the third standardised moment from which a column is transformed
 _FEWEST_VALUES = 20  # distinct ones, for a column's skew to matter
+_CROWDED = 0.15  # of a column's range. If the middle 80% of its values span less, they fall between two centres
+_LEVELS = np.linspace(0, 1, 33)  # of the quantiles that spread such a column
 
 
 class ColumnScaler:
@@ -42,4 +44,23 @@ class ColumnScaler:
         x = np.where(self.skewed_, x.clip(0, 1), x)
         for columns, pipeline in self.groups_:
             x[:, columns] = pipeline.inverse_transform(x[:, columns])
+        return x
+
+
+class InputScaler(ColumnScaler):
+    """Also spreads columns that outliers or two heavy tails have crowded: each value moves halfway to its rank."""
+
+    def fit(self, x: np.ndarray) -> "InputScaler":
+        super().fit(x)
+        scaled, self.quantiles_ = super().transform(x), {}
+        low, high = np.quantile(scaled, [0.1, 0.9], axis=0)
+        for column in np.flatnonzero((high > low) & (high - low < _CROWDED)):
+            quantiles, first = np.unique(np.quantile(scaled[:, column], _LEVELS), return_index=True)
+            self.quantiles_[column] = quantiles, _LEVELS[first]
+        return self
+
+    def transform(self, x: np.ndarray) -> np.ndarray:
+        x = super().transform(x)
+        for column, (quantiles, levels) in self.quantiles_.items():
+            x[:, column] = (x[:, column] + np.interp(x[:, column], quantiles, levels)) / 2
         return x
