@@ -123,6 +123,9 @@ class BasisLayer(GridModule):
         """The sum of the edges' magnitudes plus their entropy. It favours few strong edges.
 
         A magnitude is the mean distance of an edge's weights from their own mean, so a constant edge costs nothing.
+
+        Args:
+            regularize_activation, regularize_entropy: the factors of the sum and of the entropy.
         """
         weight = self.weight.to(torch.promote_types(self.weight.dtype, torch.float32))
         magnitudes = (weight - weight.mean(2, keepdim=True)).abs().mean(2)

@@ -137,7 +137,7 @@ class PUKANConv(BasisLayer):
 
     @torch.no_grad()
     def refine(self: Self, num_centers: int, x: Tensor | None = None, *, tolerance: float = 1e-2) -> Self:
-        """A copy on a finer grid, with the same curves on the domain and on x. See `PUKAN.refine`."""
+        """A copy with the same curves. `num_centers`, x and `tolerance` are as for `PUKAN.refine`."""
         layer = self.as_layer()
         if isinstance(self.weight, torch.nn.Parameter):
             layer.weight = torch.nn.Parameter(layer.weight)

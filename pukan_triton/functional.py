@@ -64,7 +64,11 @@ def pukan(
 ) -> Tensor:
     """y[..., o] = sum over i and g of weight[o, i, g] * psi_g(x[..., i]).
 
-    See `PUKANLayer` for the keywords. A function keeps no state, so here a `domain` of None is always (0, 1).
+    Args:
+        x: the input, (*, in).
+        weight: (out, in, centres).
+        basis, scale, normalize, guard, backend: as for `PUKANLayer`.
+        domain: likewise, except that None is always (0, 1), since a function keeps no state.
     """
     if not isinstance(weight, Tensor) or weight.dim() != 3 or 0 in weight.shape:
         raise ValueError(f"weight must be a tensor of shape (out, in, centres); got {getattr(weight, 'shape', weight)}")

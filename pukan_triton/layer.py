@@ -17,6 +17,7 @@ class PUKANLayer(BasisLayer):
         psi_g = phi_g / (sum_j phi_j + guard),   phi_g = k(distance to centre g / scale)
 
     Args:
+        in_features, out_features: I and O, the widths of the input and the output.
         num_centers: G, spread evenly over the domain, ends included.
         basis: the profile k: "gaussian", "matern12", "matern32", "matern52", "sech2" or "cubic".
         scale: the profile's width in grid spacings. None is 1.5 times the lowest useful one.
@@ -24,9 +25,11 @@ class PUKANLayer(BasisLayer):
         normalize: False makes psi = phi. The cubic basis is never normalised.
         guard: added to the denominator. At 0 the ratio is exact for every x.
         base_activation: an elementwise function that adds the base branch.
+        bias: whether to add one. Normalised edges can hold a constant themselves.
         init: "lines" starts each edge as a straight line. "paper" is the paper's layer: random weights of std 1/(I*G),
             on (0, 1) unless a domain is given. "fan_in" is random weights of std 0.5/sqrt(I).
         backend: "auto", "triton", "native" or "reference".
+        device, dtype: of the parameters, as for `nn.Linear`.
     """
 
     def forward(self, x: Tensor) -> Tensor:
@@ -68,7 +71,7 @@ class PUKANLayer(BasisLayer):
         return curves + self.base_activation(t.clone()).unsqueeze(1) * self.base_weight
 
     def refine(self, num_centers: int, x: Tensor | None = None, *, tolerance: float = 1e-2) -> "PUKANLayer":
-        """A copy on a finer grid, with the same function on the domain and on x. See `PUKAN.refine`."""
+        """A copy with the same function. `num_centers`, x and `tolerance` are as for `PUKAN.refine`."""
         return refined([self], num_centers, x, tolerance)[0]
 
 

@@ -19,10 +19,15 @@ from .ops.dispatch import MAX_FEATURES
 class PUKAN(nn.Module):
     """`PUKANLayer`s of the given widths with nothing between them, as in the paper.
 
-    `domain` is the first layer's and `hidden_domain` the others'. `scale` is one value or one for each layer.
-    The other keywords are the layer's. With no `domain`, the first training batches choose it. With no `hidden_domain`,
-    the outputs of a layer with n inputs get (-√n, √n), or with `init="paper"` the paper's (0, 1). With no `scale`
-    and the default `init`, a first layer of more than four inputs gets a wider one than the others.
+    Args:
+        widths: the input's width, and then each layer's output width.
+        num_centers: of every edge.
+        domain: the first layer's. None lets the first training batches choose it.
+        hidden_domain: the other layers'. None gives the outputs of a layer with n inputs (-√n, √n), or with
+            `init="paper"` the paper's (0, 1).
+        scale: one value, or one for each layer. With None and the default `init`, a first layer of more than four
+            inputs gets a wider one than the others.
+        layer_keywords: any other keywords of `PUKANLayer`, for every layer.
     """
 
     def __init__(
@@ -70,7 +75,7 @@ class PUKAN(nn.Module):
             self._layers[0].set_grid(never_trained, domain_chosen=False)
 
     def reset_parameters(self) -> None:
-        """Every layer's."""
+        """Draw new weights for every layer."""
         for layer in self._layers:
             layer.reset_parameters()
 
@@ -100,7 +105,7 @@ class PUKAN(nn.Module):
         return self
 
     def regularization_loss(self, regularize_activation: float = 1.0, regularize_entropy: float = 1.0) -> Tensor:
-        """The sum of the layers'."""
+        """The sum of the layers' losses, each with these `regularize_activation` and `regularize_entropy`."""
         return torch.stack(
             [layer.regularization_loss(regularize_activation, regularize_entropy) for layer in self._layers]
         ).sum()
@@ -108,7 +113,10 @@ class PUKAN(nn.Module):
     def refine(self, num_centers: int, x: Tensor | None = None, *, tolerance: float = 1e-2) -> "PUKAN":
         """A copy on finer grids, with the same output on the domain and on x.
 
-        It aims at a relative RMS error of 1e-3, or of `tolerance` if that is less, and raises above `tolerance`.
+        Args:
+            num_centers: the copy's, from the present number up to 4096.
+            x: rows on which to keep the output too. Where many lie outside the domain, the copy's reaches them.
+            tolerance: the relative RMS error above which this raises. It aims at 1e-3, or at this if it is less.
         """
         finer = refined(self._layers, num_centers, x, tolerance)
         return copy.deepcopy(self, {id(old): new for old, new in zip(self.layers, finer, strict=True)})

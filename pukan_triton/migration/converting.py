@@ -36,6 +36,7 @@ def convert(
     """A copy of the model with partition-of-unity layers for its layers of splines or bumps.
 
     Args:
+        model: left unchanged.
         example_inputs: keep the learned function, by fitting on these. A tensor, a tuple of arguments with equal
             rows, or a list of whole batches. A fifth is held out.
         fresh: start the new layers from a new initialisation instead.

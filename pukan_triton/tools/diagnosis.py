@@ -47,6 +47,8 @@ def diagnose(model: nn.Module, x: Any, y: Any = None, *, order: int = 0) -> Diag
     """Run the model on x, leaving it unchanged, and report on what each of our layers and convolutions in it receives.
 
     Args:
+        model: any module that holds our layers.
+        x: its input, as a tensor, an array or a DataFrame.
         y: the targets of a regression, to check their size. Without them it is guessed from the model's output.
         order: the highest derivative in x that the loss uses.
     """

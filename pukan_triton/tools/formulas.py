@@ -54,6 +54,7 @@ def formula(
     raises `NoFormulaError`.
 
     Args:
+        model: the trained `PUKAN`. It is left unchanged.
         x, y: the data, as for `fit`.
         functions: more functions for the library. Each maps a SymPy expression to another, as `sympy.cosh` does.
         tolerance: the RMS error that is accepted, relative to each output's standard deviation.

@@ -30,6 +30,7 @@ def plot_network(model: PUKAN, x: Any = None) -> "Figure":
     show their curves.
 
     Args:
+        model: a `PUKAN`, pruned or not.
         x: the rows on which to measure strengths and ranges. None spreads points over the first layer's domain.
     """
     if not isinstance(model, PUKAN):

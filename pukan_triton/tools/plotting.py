@@ -24,7 +24,11 @@ def new_figure(caller: str, inches: tuple[float, float]) -> "Figure":
 
 @torch.no_grad()
 def plot_edges(layer: PUKANLayer | PUKANConv) -> "Figure":
-    """Each edge's curve over its domain. A wide layer gets a map of all edges' strengths and the strongest curves."""
+    """Each edge's curve over its domain. A wide layer gets a map of all edges' strengths and the strongest curves.
+
+    Args:
+        layer: one layer or convolution, such as `model.layers[0]`.
+    """
     layer = layer.as_layer() if isinstance(layer, PUKANConv) else layer
     if not isinstance(layer, PUKANLayer):
         raise TypeError(f"plot_edges takes one PUKANLayer, such as model.layers[0]; got {type(layer).__name__}")

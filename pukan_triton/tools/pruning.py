@@ -75,6 +75,7 @@ def prune(
     The copy takes the same x as the model. Its `widths` and `inputs` say what is left.
 
     Args:
+        model: the trained `PUKAN`. It is left unchanged.
         x, y: the data, as for `fit`.
         tolerance: each output's held-out error may grow by 5%, or up to this share of its standard deviation.
         validation: the share of the rows that is held out, or a pair (x, y).
