@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from . import hosts, ops
 from .basis_layer import BasisLayer
-from .functional import activated
+from .functional import formula
 from .grid.settings import checked_count
 from .layer import PUKANLayer
 from .ops.dispatch import MAX_FEATURES
@@ -81,12 +81,16 @@ class PUKANConv(BasisLayer):
         if self.padding_mode != "zeros":
             images, padding = F.pad(images, self._sides(), self.padding_mode), 0
         geometry = self.stride, padding, self.dilation, self.groups
-        y = ops.convolve(images, self.weight, grid, self.backend, *geometry)
-        if self.base_activation is not None and self.base_weight is not None:
-            base = activated(self.base_activation, images)
-            y = y + (F.conv1d, F.conv2d, F.conv3d)[self.rank - 1](base, self.base_weight, self.bias, *geometry)
-        elif self.bias is not None:
-            y = y + self.bias.to(y.dtype).view(-1, *[1] * self.rank)
+
+        def edges(z: Tensor) -> Tensor:
+            return ops.convolve(z, self.weight, grid, self.backend, *geometry)
+
+        def base_branch(z: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            convolve = (F.conv1d, F.conv2d, F.conv3d)[self.rank - 1]
+            return convolve(z, weight, None if bias is None else bias.flatten(), *geometry)
+
+        bias = None if self.bias is None else self.bias.view(-1, *[1] * self.rank)
+        y = formula(images, None, edges, self.base_activation, self.base_weight, bias, base_branch)
         return y if x.dim() == self.rank + 2 else y.squeeze(0)
 
     def _sides(self) -> list[int]:

@@ -22,11 +22,12 @@ def formula(
     activation: Callable | None,
     base_weight: Tensor | None,
     bias: Tensor | None,
+    linear: Callable = F.linear,
 ) -> Tensor:
-    """A whole layer: edges(norm(x)) + base_weight @ activation(x) + bias."""
+    """A whole layer: edges(norm(x)) + linear(activation(x), base_weight) + bias."""
     y = edges(x if norm is None else norm(x))
     if activation is not None and base_weight is not None:
-        return F.linear(activated(activation, x), base_weight, bias) + y
+        return y + linear(activation(x.clone() if getattr(activation, "inplace", False) else x), base_weight, bias)
     if bias is not None and y.is_nested:  # these do not broadcast
         return torch.nested.as_nested_tensor([rows + bias.to(y.dtype) for rows in y.unbind()])
     return y if bias is None else y + bias.to(y.dtype)
@@ -44,11 +45,6 @@ def stacked(x: Tensor, grids: Sequence[GridTable], parameters: Sequence[Any], ba
         edges = functools.partial(ops.apply, weight=weight, grid=grid, backend=backend)
         x = formula(x, None, edges, F.silu, base_weight, bias)
     return x
-
-
-def activated(activation: Callable, x: Tensor) -> Tensor:
-    """activation(x), leaving x as it is."""
-    return activation(x.clone() if getattr(activation, "inplace", False) else x)
 
 
 def pukan(

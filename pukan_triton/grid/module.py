@@ -89,7 +89,8 @@ class GridModule(nn.Module):
             copy = self._observed(x, values, None if self.training else self.weight.detach())
             result = GridTable(table.usable(copy, usable.dtype), plain.basis, plain.num_centers)
         elif self._watching and modes.can_wait_for(values) and self._can_observe(x) and modes.has_values(x):
-            if (weight := self._parameters.get("weight")) is not None:  # a parametrized one may change by itself
+            weight = self._parameters.get("weight")  # absent if parametrized, and then it may change by itself
+            if weight is not None:
                 choosing.check_without_gradients(x, values, self.grid_evidence, self.num_centers, weight.detach())
         if modes.can_wait_for(values) and usable is values:
             pause = self._pause if self._watching else math.inf  # older pickles have no pause
