@@ -8,6 +8,7 @@
 namespace pukan {
 
 constexpr int kMaxSplineDegree = 5, kMaxTerms = 33;
+constexpr Index kMostSwept = 44;  // knots. With more, it is faster to make only the splines that reach a row
 constexpr double kBumpReach = 1e3, kTau = 6.283185307179586;
 
 // Their numbers follow the profiles'.
@@ -76,6 +77,47 @@ __attribute__((flatten)) void evaluate_splines(const Plan& plan, const T* knots,
   }
 }
 
+// Every spline, and its slope if Order is 1, in one sweep over knots that are all distinct. All rows share the
+// divisions, and nothing is gathered.
+template <int Degree, int Order, class T>
+void sweep_splines(const Plan& plan, const T* knots, Points<T> points, Features<T> out) {
+  const Index knot_count = plan.knots;
+  const bool forgiving = plan.forgiving;
+  T inverse_span[Degree][kMostSwept];  // by step, and by the knot at which the span ends
+  for (int step = 0; step < Degree; ++step) {
+    std::fill_n(inverse_span[step], step + 1, T(0));
+    for (Index end = step + 1; end < knot_count; ++end)
+      inverse_span[step][end] = 1 / (knots[end] - knots[end - step - 1]);
+  }
+
+  for (Index r = 0; r < points.count; r += kLanes<T>) {
+    Vec<T> at = load(points.x + r);
+    if (forgiving) at = 0 * at == 0 ? at : splat(knots[knot_count - 1]);
+    Vec<T> past[Degree + 2] = {at - knots[0]}, earlier_share[Degree] = {};  // x minus each of the latest knots
+    for (Index end = 1; end < knot_count; ++end) {
+      PUKAN_UNROLL for (int j = Degree + 1; j > 0; --j) past[j] = past[j - 1];
+      past[0] = at - knots[end];
+      Vec<T> phi = {}, slope = {};
+      PUKAN_UNROLL for (int step = 0; step < Degree; ++step) {
+        const Vec<T> inverse = splat(inverse_span[step][end]);
+        const Vec<T> share = step ? phi * inverse : (past[1] >= 0) & (past[0] < 0) ? inverse : Vec<T>{};
+        phi = past[step + 2] * earlier_share[step] - past[0] * share;
+        slope = earlier_share[step] - share;
+        earlier_share[step] = share;
+      }
+      if (end <= Degree) continue;
+      store(out.psi[0][end - Degree - 1] + r, phi);
+      if (Order) store(out.psi[1][end - Degree - 1] + r, T(Degree) * slope + 0 * at);  // NaN where x is
+    }
+  }
+}
+
+template <class T>
+bool can_sweep(const Plan& plan, const T* knots) {
+  if (plan.order > 1 || plan.window < plan.centres || plan.knots > kMostSwept) return false;
+  return std::adjacent_find(knots, knots + plan.knots, [](T a, T b) { return !(b - a > 0); }) == knots + plan.knots;
+}
+
 template <int Order, class T, class Profile>
 void evaluate_bumps(Profile profile, const Plan& plan, const T* knots, const T* x, Index rows, Features<T> out) {
   const T *centres = knots, *rates = knots + plan.centres;
@@ -105,17 +147,30 @@ void evaluate_bumps(Profile profile, const Plan& plan, const T* knots, const T* 
   if (plan.normalize) normalise<Order>(plan, T(1), rows, out);
 }
 
+// Calls body(first row, count) over several vectors of rows at a time, so that their chains of operations interleave.
+template <class T, class Body>
+PUKAN_INLINE void for_row_vectors(Index rows, Body&& body) {
+  for_blocks<4>(ceil_div(rows, kLanes<T>),
+                [&](Index first, auto count) __attribute__((always_inline)) { body(first * kLanes<T>, count); });
+}
+
 template <class T>
-void evaluate_waves(const Plan& plan, const T* knots, const T* x, Index rows, const Features<T>& out) {
+void evaluate_waves(const Plan& plan, const T* knots, const T* x, Index rows, Features<T> out) {
   for (Index g = 0; g < plan.centres; ++g) {
     const T frequency = knots[g], phase = knots[plan.centres + g];
     T gain = 1;
     for (Index n = 0; n <= plan.order; ++n, gain *= T(kTau) * frequency) {
       const T shift = phase + T(0.25) * n;  // a derivative is a quarter turn ahead
-      for (Index r = 0; r < rows; r += kLanes<T>) {
-        const Vec<T> turns = frequency * load(x + r);
-        store(out.psi[n][g] + r, gain * sine_of_turns<T>(turns - nearest<T>(turns) + shift));
-      }
+      for_row_vectors<T>(rows, [&, to = out.psi[n][g]](Index r, auto count) __attribute__((always_inline)) {
+        constexpr int kCount = count;
+        Vec<T> turns[kCount];
+        PUKAN_UNROLL for (int j = 0; j < kCount; ++j) {
+          const Vec<T> unreduced = frequency * load(x + r + j * kLanes<T>);
+          turns[j] = unreduced - nearest<T>(unreduced) + shift;
+        }
+        sine_of_turns<T>(turns);
+        PUKAN_UNROLL for (int j = 0; j < kCount; ++j) store(to + r + j * kLanes<T>, gain * turns[j]);
+      });
     }
   }
 }
@@ -123,25 +178,30 @@ void evaluate_waves(const Plan& plan, const T* knots, const T* x, Index rows, co
 template <class T>
 void evaluate_polynomials(const Plan& plan, const T* knots, const T* x, Index rows, Features<T> out) {
   const T middle = knots[0], rate = knots[1], *coefficients = knots + 2;
-  const Index count = plan.centres, terms = (plan.knots - 2) / count;
+  const Index features = plan.centres, terms = (plan.knots - 2) / features, order = plan.order;
   const bool in_powers = plan.constants[0];
-  Vec<T> chebyshev[kMaxOrder + 1][kMaxTerms];  // by order of derivative
-  for (Index r = 0; r < rows; r += kLanes<T>) {
-    const Vec<T> u = (load(x + r) - middle) * rate;
-    for (Index n = 0; n <= plan.order; ++n) {
-      Vec<T>* own = chebyshev[n];
-      own[0] = splat<T>(n == 0);
+  for_row_vectors<T>(rows, [&](Index r, auto count) __attribute__((always_inline)) {
+    constexpr int kCount = count;
+    Vec<T> u[kCount], chebyshev[2][kMaxTerms][kCount];  // of this order of derivative and the one before, in turn
+    PUKAN_UNROLL for (int j = 0; j < kCount; ++j) u[j] = (load(x + r + j * kLanes<T>) - middle) * rate;
+    for (Index n = 0; n <= order; ++n) {
+      const auto own = chebyshev[n % 2], lower = chebyshev[1 - n % 2];
+      std::fill_n(own[0], kCount, splat<T>(n == 0));
       for (Index k = 1; k < terms; ++k) {
-        const Vec<T> raised = n ? u * own[k - 1] + n * rate * chebyshev[n - 1][k - 1] : u * own[k - 1];
-        own[k] = k > 1 && !in_powers ? 2 * raised - own[k - 2] : raised;
+        PUKAN_UNROLL for (int j = 0; j < kCount; ++j) {
+          const Vec<T> raised = n ? u[j] * own[k - 1][j] + n * rate * lower[k - 1][j] : u[j] * own[k - 1][j];
+          own[k][j] = k > 1 && !in_powers ? 2 * raised - own[k - 2][j] : raised;
+        }
       }
-      for (Index g = 0; g < count; ++g) {
-        Vec<T> sum = {};
-        for (Index k = 0; k < terms; ++k) sum += coefficients[g * terms + k] * own[k];
-        store(out.psi[n][g] + r, sum);
+      for (Index g = 0; g < features; ++g) {
+        Vec<T> sum[kCount] = {};
+        for (Index k = 0; k < terms; ++k) {
+          PUKAN_UNROLL for (int j = 0; j < kCount; ++j) sum[j] += coefficients[g * terms + k] * own[k][j];
+        }
+        PUKAN_UNROLL for (int j = 0; j < kCount; ++j) store(out.psi[n][g] + r + j * kLanes<T>, sum[j]);
       }
     }
-  }
+  });
 }
 
 // One input's features up to plan.order. Only splines have a window.
@@ -153,7 +213,9 @@ void evaluate_knotted(const Plan& plan, const T* knots, Points<T> points, const 
   if (plan.family == kPolynomial) return evaluate_polynomials(plan, knots, x, rows, out);
   if (plan.family == kSpline) {
     return with_constant<1, kMaxSplineDegree>(plan.knots - plan.centres - 1, [&](auto degree) {
-      evaluate_splines<decltype(degree)::value>(plan, knots, points, out);
+      constexpr int kDegree = degree;
+      if (!can_sweep(plan, knots)) return evaluate_splines<kDegree>(plan, knots, points, out);
+      (plan.order ? sweep_splines<kDegree, 1, T> : sweep_splines<kDegree, 0, T>)(plan, knots, points, out);
     });
   }
   with_profile<T>(plan, [&](auto order, auto profile) {

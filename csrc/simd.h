@@ -200,14 +200,20 @@ constexpr double kSine<double>[] = {0.10089695501646811, -0.71773379214134533, 3
                                     -15.0946416761179,   42.058693925428682,   -76.705859752824919,
                                     81.605249276073615,  -41.341702240399757,  6.2831853071795865};
 
-// sin(2π turns). It stays within ±1 for any finite argument, and is NaN for others.
-template <class T>
-PUKAN_INLINE Vec<T> sine_of_turns(Vec<T> turns) {
-  Vec<T> r = clamp<T>(turns - nearest<T>(turns), -0.5, 0.5);
-  r = r > T(0.25) ? T(0.5) - r : r < T(-0.25) ? T(-0.5) - r : r;
-  Vec<T> sum = {};
-  PUKAN_UNROLL for (const T coefficient : kSine<T>) sum = sum * (r * r) + coefficient;
-  return sum * r;
+// z = sin(2πz). It stays within ±1 for any finite argument, and is NaN for others. The N chains are interleaved.
+template <class T, int N>
+PUKAN_INLINE void sine_of_turns(Vec<T> (&z)[N]) {
+  Vec<T> square[N], sum[N];
+  PUKAN_UNROLL for (int k = 0; k < N; ++k) {
+    const Vec<T> r = clamp<T>(z[k] - nearest<T>(z[k]), -0.5, 0.5);
+    z[k] = 2 * clamp<T>(r, -0.25, 0.25) - r;  // mirrored at the crest
+    square[k] = z[k] * z[k], sum[k] = splat(kSine<T>[0]);
+  }
+  constexpr int kTerms = std::size(kSine<T>);
+  PUKAN_UNROLL for (int power = 1; power < kTerms; ++power) {
+    PUKAN_UNROLL for (int k = 0; k < N; ++k) sum[k] = sum[k] * square[k] + kSine<T>[power];
+  }
+  PUKAN_UNROLL for (int k = 0; k < N; ++k) z[k] *= sum[k];
 }
 
 // Flushes subnormals to zero in this thread while it lives. The features' tails are full of them, and x86 takes a
