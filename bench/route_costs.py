@@ -1,7 +1,6 @@
 """Fit the prices from which the CPU back end picks a route, on one thread of this machine."""
 
 import argparse
-import importlib.util
 import json
 import math
 import random
@@ -90,19 +89,16 @@ def losses(timings: list[Timings], prices: dict[str, dict[str, float]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.route_costs", description=__doc__)
     parser.add_argument("--seconds", type=float, default=60, help="to spend timing")
-    parser.add_argument("--write", action="store_true", help="replace the package's prices")
+    parser.add_argument("--write", action="store_true", help="replace the package's prices for this instruction set")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    sets = ["avx512", "avx2"] if library.INSTRUCTION_SET == "avx512" else [library.INSTRUCTION_SET]
-    built = {name: library.load(importlib.util.find_spec(f"_pukan_triton_cpu.{name}").origin) for name in sets}  # type: ignore[union-attr]
     timings: list[Timings] = []
     draw, deadline = random.Random(0), time.perf_counter() + options.seconds
     while time.perf_counter() < deadline:
-        with mock.patch.object(library, "LIBRARY", built[name := draw.choice(sets)]):
-            timings += random_timings(draw, library.LANES[name])
+        timings += random_timings(draw, library.LANES[library.INSTRUCTION_SET])
     held_out = len(timings) // 4
     prices = fitted_prices(timings[held_out:])
-    print(f"{len(timings)} calls on {' and '.join(sets)}. On the {held_out} that the fit did not see,")
+    print(f"{len(timings)} calls on {library.INSTRUCTION_SET}. On the {held_out} that the fit did not see,")
     print(f"the package's prices pick a way that takes {losses(timings[:held_out], costs.PRICES)};")
     print(f"the new ones, {losses(timings[:held_out], prices)}.")
     if options.write:

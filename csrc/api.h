@@ -36,6 +36,7 @@ struct Plan {
   Index bounds_start;  // where the grid table holds lo and hi, as (kPieces, 2, inputs)
   Index knots;         // in each input's row of the table, for a basis of knotted.h; 0 for a grid
   Index forgiving;
+  Index unsorted;  // whether the band route takes the way of cells.h
   double scale, guard, reach;
   double domain_chosen;  // the bounds are divided by it; 0 stands for (0, 1)
   double constants[3];   // the basis's own

@@ -52,7 +52,8 @@ class BandBlock {
   }
 
   Matrix<T> polynomials(Index cell) const {
-    return polynomials_.from(is_unsorted_ ? cell * plan_.pieces.powers : 0, 0);
+    return is_unsorted_ ? Matrix<T>{polynomials_.data, width_}.from(cell * plan_.pieces.powers, 0)
+                        : Matrix<T>(polynomials_);
   }
 
   void set_polynomials(Index i, Range outputs, Range cells, Index order) const {
@@ -83,7 +84,7 @@ class BandBlock {
   const Plan& plan_ = tile_.plan;
   const Index G = plan_.centres, O = plan_.outputs, width_ = padded_outputs<T>(O);
   const Range orders_ = term_orders(plan_);
-  const bool is_unsorted_ = plan_.pieces.powers && width_ <= kLanes<T> && !tile_.tensors.s;
+  const bool is_unsorted_ = plan_.unsorted;
   Runs<T> runs_;
   Buffer<T> weight_, by_row_, polynomials_;  // as `pack_weight` lays it out; y or v; one cell's, or their gradients
 };

@@ -1,8 +1,8 @@
 // The features psi and their derivatives, with lanes along rows. The formulas and names are back_ends/reference.py's.
 #pragma once
 
+#include "decays.h"
 #include "matrix.h"
-#include "profiles.h"
 
 namespace pukan {
 
@@ -84,8 +84,8 @@ void normalise(const Plan& plan, T gain, Index rows, Features<T> out) {
 }
 
 // The stages are separate loops so that the latency of one vector's division hides behind the next vector's work.
-template <int Order, bool IsRatio, class T, class Profile>
-void evaluate_with(Profile profile, const Plan& plan, T gain, Points<T> points, Features<T> out) {
+template <int Order, bool IsRatio, class T, class Profile, class Decays>
+void evaluate_with(Profile profile, Decays&& decays, const Plan& plan, T gain, Points<T> points, Features<T> out) {
   const T last = plan.centres - 1, reach = plan.reach;
   const Index window = plan.window, rows = points.count;
 
@@ -93,11 +93,11 @@ void evaluate_with(Profile profile, const Plan& plan, T gain, Points<T> points, 
     const Vec<T> t = clamp(load(points.x + r), -reach, last + reach);
     Vec<T> g = points.first_at(r), total[Order + 1] = {};
     const Place<T, IsRatio> place(t, last);
+    decays.begin(t - g);
     in_batches<Order>(window, [&](Index first, auto count) __attribute__((always_inline)) {
       constexpr int kCount = count;
       Vec<T> decay[kCount], phi[Order + 1];
-      PUKAN_UNROLL for (int j = 0; j < kCount; ++j) decay[j] = profile.exponent(place, j ? g + T(j) : g);
-      exp2<T>(decay);
+      decays.get(place, g, first, decay);
       PUKAN_UNROLL for (int j = 0; j < kCount; ++j) {
         profile.at(place, j ? g + T(j) : g, decay[j], phi);
         PUKAN_UNROLL for (int n = 0; n <= Order; ++n) total[n] += phi[n], store(out.psi[n][first + j] + r, phi[n]);
@@ -124,7 +124,15 @@ template <class T>
 void evaluate(const Plan& plan, T gain, Points<T> points, const Features<T>& out) {
   with_profile<T>(plan, [&](auto order, auto profile) {
     with_constant<0, 1>(plan.normalize && plan.guard == 0, [&](auto is_ratio) {
-      evaluate_with<decltype(order)::value, decltype(is_ratio)::value>(profile, plan, gain, points, out);
+      using Profile = decltype(profile);
+      constexpr int kOrder = decltype(order)::value;
+      constexpr bool kIsRatio = decltype(is_ratio)::value;
+      if constexpr (kIsRatio && std::is_same_v<Profile, Gaussian<T, kOrder>>) {
+        if (GaussianWalk<T>::serves(plan)) {
+          return evaluate_with<kOrder, true>(profile, GaussianWalk<T>(plan), plan, gain, points, out);
+        }
+      }
+      evaluate_with<kOrder, kIsRatio>(profile, DirectDecays<T, Profile>{profile}, plan, gain, points, out);
     });
   });
 }

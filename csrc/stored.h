@@ -8,59 +8,72 @@ namespace pukan {
 template <class T>
 class Stored {
  public:
-  static TileSize tile_size(const Plan& plan) { return {std::min<Index>(128, ceil_div(4096, plan.centres)), 16}; }
+  static TileSize tile_size(const Plan& plan) {
+    return {std::min<Index>(64, ceil_div(4096, plan.centres)), inputs_for(plan, 128)};
+  }
 
-  explicit Stored(Tile<T>& tile) : tile_(tile), block_(G, tile.most.rows) {}
+  explicit Stored(Tile<T>& tile) : tile_(tile), blocks_(tile.plan.channels * tile.most.inputs * G, tile.most.rows) {}
 
   void begin_block() {}
   template <bool Add>
   void store_dweight(Matrix<T>) const {}
 
+  // A whole block is transposed at once, so that memory is met in long pieces.
   void add_tile() {
     const Tensors& tensors = tile_.tensors;
-    for (Index i = 0; i < tile_.inputs.size(); ++i) {
-      tile_.evaluate(i);
-      if (tensors.dx) std::fill_n(tile_.dx(i), tile_.padded_rows(), T(0));
-      for (Index channel = 0; channel < tile_.plan.channels; ++channel) {
-        const Index start = (channel * tensors.rows + tile_.rows.begin) * depth + (tile_.inputs.begin + i) * G;
-        if (tensors.features) expand(i, channel, {static_cast<T*>(tensors.features) + start, depth});
-        if (tensors.z) contract(i, channel, {static_cast<const T*>(tensors.z) + start, depth});
-      }
+    const Index channels = tile_.plan.channels, depth = tile_.inputs.size() * G;
+    for (Index channel = 0; tensors.z && channel < channels; ++channel) {
+      tile_.load_transposed(in_memory(static_cast<const T*>(tensors.z), channel), block(channel, 0), depth);
+    }
+    tile_.zero_input_grads();
+    for (Index i = 0; i < tile_.inputs.size(); ++i) tensors.z ? contract(i) : expand(i);
+    for (Index channel = 0; tensors.features && channel < channels; ++channel) {
+      const Matrix<T> to = in_memory(static_cast<T*>(tensors.features), channel);
+      transpose<false, T>(block(channel, 0), to, depth, tile_.rows.size());
     }
   }
 
  private:
-  void expand(Index i, Index channel, Matrix<T> to) {
-    if (!tile_.tensors.s) return transpose<false, T>(tile_.psi(0), to, G, tile_.rows.size());
-    std::fill_n(block_.data, G * block_.pitch, T(0));
-    for_terms(channel, [&](Index term, Index order, Index r) {
-      const Vec<T> s = load(tile_.s(term, i) + r);
-      for (Index g = 0; g < G; ++g) store(block_[g] + r, load(block_[g] + r) + s * load(tile_.psi(order)[g] + r));
-    });
-    transpose<false, T>(block_, to, G, tile_.rows.size());
+  Matrix<T> block(Index channel, Index i) const { return blocks_.from((channel * tile_.most.inputs + i) * G, 0); }
+
+  // The tile's part of the features or of z.
+  template <class Value>
+  Matrix<Value> in_memory(Value* start, Index channel) const {
+    const Matrix<Value> whole{start, tile_.plan.inputs * G};
+    return whole.from(channel * tile_.tensors.rows + tile_.rows.begin, tile_.inputs.begin * G);
   }
 
-  void contract(Index i, Index channel, Strided<T> z) {
-    tile_.load_transposed(z, block_, G);
-    for_terms(channel, [&](Index term, Index order, Index r) {
-      const auto sum = [&](Index n) { return column_dots<T>(block_.from(0, r), tile_.psi(n).from(0, r), G); };
+  void expand(Index i) {
+    if (!tile_.tensors.s) return tile_.evaluate(i, block(0, i));
+    tile_.evaluate(i);
+    for (Index c = 0; c < tile_.plan.channels; ++c) std::fill(block(c, i).data, block(c, i + 1).data, T(0));
+    for_terms(i, [&](Index term, Index order, Matrix<T> to, Index r) {
+      const Vec<T> s = load(tile_.s(term, i) + r);
+      for (Index g = 0; g < G; ++g) store(to[g] + r, load(to[g] + r) + s * load(tile_.psi(order)[g] + r));
+    });
+  }
+
+  void contract(Index i) {
+    tile_.evaluate(i);
+    for_terms(i, [&](Index term, Index order, Matrix<T> z, Index r) {
+      const auto sum = [&](Index n) { return column_dots<T>(z.from(0, r), tile_.psi(n).from(0, r), G); };
       if (tile_.tensors.dx) store(tile_.dx(i) + r, load(tile_.dx(i) + r) + load(tile_.s(term, i) + r) * sum(order + 1));
       if (tile_.tensors.ds) store(tile_.ds(term, i) + r, sum(order));
     });
   }
 
-  // Calls body(term, order, first row) for the channel's terms, a vector of rows at a time.
+  // Calls body(term, order, its channel's block, first row), a vector of rows at a time.
   template <class Body>
-  void for_terms(Index channel, Body body) const {
-    for (Index term = 0; term < tile_.plan.term_count; ++term) {
-      if (tile_.plan.terms[term].channel != channel) continue;
-      for (Index r = 0; r < tile_.rows.size(); r += kLanes<T>) body(term, tile_.plan.terms[term].order, r);
+  void for_terms(Index i, Body body) const {
+    for (Index index = 0; index < tile_.plan.term_count; ++index) {
+      const Term term = tile_.plan.terms[index];
+      for (Index r = 0; r < tile_.rows.size(); r += kLanes<T>) body(index, term.order, block(term.channel, i), r);
     }
   }
 
   Tile<T>& tile_;
-  const Index G = tile_.plan.centres, depth = tile_.plan.inputs * G;
-  Buffer<T> block_;  // (centres, rows)
+  const Index G = tile_.plan.centres;
+  Buffer<T> blocks_;  // (channels, inputs, centres; rows)
 };
 
 }  // namespace pukan

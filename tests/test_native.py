@@ -19,7 +19,7 @@ from pukan_triton.functional import table_of
 from pukan_triton.grid import Grid, table
 
 from .accuracy import reference_twin, value_and_gradients
-from .primitives import ALL, KNOTTED, TERMS, assert_primitives_right, knotted_problem, operands, results
+from .primitives import ALL, FOURTH_ORDER, KNOTTED, TERMS, assert_primitives_right, knotted_problem, operands, results
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 
@@ -36,12 +36,16 @@ ROUTES = ("dense", "edges", "band", "flat")
 
 
 @contextlib.contextmanager
-def taking(route):
-    """Make the route the cheapest, and insist that every call takes it. "cells" is the band route with polynomials."""
+def taking(route, unsorted=True):
+    """Make the route the cheapest, and insist that every call takes it.
+
+    "cells" is the band route with polynomials. `unsorted` picks its way where both serve.
+    """
     taken = set()
 
     def cheapest(*arguments):
-        return min(plans.ways(*arguments), key=lambda way: ("cells" if way.powers else way.route) != route)
+        ways = [way for way in plans.ways(*arguments) if ("cells" if way.powers else way.route) == route]
+        return min(ways, key=lambda way: way.unsorted != unsorted)
 
     def recorded(*arguments):
         plan = plans.plan.__wrapped__(*arguments)
@@ -98,7 +102,7 @@ def smooth_problems(draw):
     """One that polynomials can serve. Its x may lie far beyond their cells, or in a few of them."""
     torch.manual_seed(draw(st.integers(0, 99)))
     rows, inputs = draw(st.integers(16, 300) | st.just(2500)), draw(st.integers(1, 20))
-    outputs, basis = draw(st.integers(1, 18) | st.integers(19, 150)), draw(st.sampled_from(list(BASES)))
+    outputs, basis = draw(st.integers(1, 34) | st.integers(35, 150)), draw(st.sampled_from(list(BASES)))
     scale = draw(st.sampled_from([1.0, 1.5, 4.0] if basis == "gaussian" else [None]))
     form = draw(st.sampled_from([{}, {"guard": 1e-12}, {"normalize": False}]))
     grid = Grid.create(inputs, draw(st.sampled_from([2, 5, 20, 70])), basis, scale, (-1, 1), **form)
@@ -108,9 +112,9 @@ def smooth_problems(draw):
 
 
 @seeded
-@given(problem=smooth_problems(), wanted=st.builds(Wanted, *[st.booleans()] * 3) | st.just(ALL))
-def test_polynomials_match_the_reference(problem, wanted):
-    with taking("cells"):
+@given(problem=smooth_problems(), wanted=st.builds(Wanted, *[st.booleans()] * 3) | st.just(ALL), unsorted=st.booleans())
+def test_polynomials_match_the_reference(problem, wanted, unsorted):
+    with taking("cells", unsorted):
         assert_primitives_right("native", *problem, wanted)
 
 
@@ -126,6 +130,19 @@ def test_polynomials_keep_the_digits_of_small_slopes_outside_the_domain(beyond, 
     exact = results(reference, *[t if t is None else t.double() for t in (x, *others)], grid, PLAIN)["dx"]
     rounded = results(reference, x, *others, grid, PLAIN)["dx"]
     assert (got - exact).norm() <= 4 * (rounded - exact).norm() + 1e-6 * exact.norm()
+
+
+@pytest.mark.parametrize("centres", [2, 3, 6, 20, 64, 65])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_gaussian_walk_stays_in_range(centres, dtype):
+    narrowest = (centres / 2 + 2) * math.sqrt(math.log2(math.e)) / 10  # that `GaussianWalk` serves
+    for factor in (0.7, 0.85, 0.999, 1.001, 1.2):
+        grid = Grid.create(3, centres, scale=factor * narrowest)
+        for terms in (PLAIN, FOURTH_ORDER):
+            x, *others = operands(grid, 100, 3, 4, terms, dtype)
+            x[:6, 0] = torch.tensor([-1e20, -1e3, -3, 4, 1e3, 1e20])
+            with taking("edges"):
+                assert_primitives_right("native", (x, *others), grid, terms)
 
 
 def test_a_narrow_gaussian_gets_no_polynomials():

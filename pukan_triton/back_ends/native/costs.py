@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..protocol import PLAIN, Terms, highest_order
+from .library import INSTRUCTION_SET
 
-PRICES_FILE = Path(__file__).with_name("prices.json")
+# The default instruction set has no file of its own. Like AVX2, it has short vectors.
+PRICES_FILE = Path(__file__).with_name("prices") / ("avx512.json" if INSTRUCTION_SET == "avx512" else "avx2.json")
 PRICES: dict[str, dict[str, float]] = json.loads(PRICES_FILE.read_text())  # nanoseconds, by `price_list` and work
 
 
@@ -24,6 +26,7 @@ class Way(NamedTuple):
     route: str
     evaluated: int  # centres for each row, or that a cell's polynomials are made from
     powers: int = 0  # of those polynomials, on the band route
+    unsorted: bool = False  # each row reads its own cell's polynomials
 
 
 def cost(job: Job, way: Way) -> float:
@@ -33,7 +36,7 @@ def cost(job: Job, way: Way) -> float:
 
 
 def price_list(job: Job, way: Way) -> str:
-    method = way.route if not way.powers else "unsorted cells" if job.outputs <= job.lanes else "sorted cells"
+    method = way.route if not way.powers else "unsorted cells" if way.unsorted else "sorted cells"
     return f"{method}, {'backward' if job.backward else 'forward'}"
 
 

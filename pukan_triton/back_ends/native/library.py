@@ -24,7 +24,7 @@ class Pieces(ctypes.Structure):
 class Plan(ctypes.Structure):
     _fields_ = [
         *_fields(c_int64, "family route centres window normalize is_double inputs outputs channels term_count order"),
-        *_fields(c_int64, "bounds_start knots forgiving"),
+        *_fields(c_int64, "bounds_start knots forgiving unsorted"),
         *_fields(c_double, "scale guard reach domain_chosen"),
         ("constants", c_double * 3),
         ("pieces", Pieces),

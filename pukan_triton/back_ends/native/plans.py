@@ -14,6 +14,7 @@ from .library import INSTRUCTION_SET, LANES, ROUTES, Plan
 from .pieces import pieces
 
 FORWARD, GRADIENTS, STORED = "forward", "gradients", "stored"  # the last is `expand` and `contract`, and its own route
+_MOST_UNSORTED_OUTPUTS = 32 if INSTRUCTION_SET == "avx2" else 16  # csrc/cells.h takes up to four vectors
 
 
 @functools.lru_cache(maxsize=256)
@@ -57,6 +58,7 @@ def plan(
         bounds_start=BOUNDS,
         knots=basis.row_length(centres) if isinstance(basis, Knotted) else 0,
         forgiving=isinstance(basis, Knotted) and basis.forgiving,
+        unsorted=way.unsorted,
         scale=header.scale,
         guard=header.guard,
         reach=REACH_OF_A_RATIO[dtype] if is_ratio else REACH_IN_SCALES * header.scale,
@@ -77,7 +79,10 @@ def ways(header: Header, job: Job, dtype: torch.dtype, plain: bool, for_x: bool,
     if (window := header.basis.window(dtype, order).at(header.scale)) < G:
         found.append(Way("band", window))
     if with_pieces and plain and dtype == torch.float32 and (fitted := pieces(header, G, order)).powers:
-        found.append(Way("band", fitted.span, fitted.powers))
+        if job.outputs > job.lanes:
+            found.append(Way("band", fitted.span, fitted.powers))
+        if job.outputs <= _MOST_UNSORTED_OUTPUTS:
+            found.append(Way("band", fitted.span, fitted.powers, unsorted=True))
     return found
 
 
