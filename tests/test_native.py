@@ -132,7 +132,7 @@ def test_polynomials_keep_the_digits_of_small_slopes_outside_the_domain(beyond, 
     assert (got - exact).norm() <= 4 * (rounded - exact).norm() + 1e-6 * exact.norm()
 
 
-@pytest.mark.parametrize("centres", [2, 3, 6, 20, 64, 65])
+@pytest.mark.parametrize("centres", [2, 3, 6, 20, 64, 66])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_the_gaussian_walk_stays_in_range(centres, dtype):
     narrowest = (centres / 2 + 2) * math.sqrt(math.log2(math.e)) / 10  # that `GaussianWalk` serves
@@ -235,6 +235,23 @@ def test_wide_bfloat16_layers_take_the_wide_route():
     grid = Grid.create(40, 8)
     with mock.patch.object(native, "_MULTIPLIES_BFLOAT16", True), taking("stored"):
         assert_primitives_right("native", operands(grid, 600, 40, 192, PLAIN, torch.bfloat16), grid, PLAIN)
+
+
+@pytest.mark.parametrize(("inputs", "kept"), [(3, (256, 3 * 60)), (4, (256, 4))])
+def test_autocast_keeps_features_only_where_they_are_smaller_than_the_output(inputs, kept):
+    layer = PUKANLayer(inputs, 200, 60, domain=(0, 1), init="fan_in")
+    x, v = torch.rand(256, inputs), torch.eye(256, 200).bfloat16()
+    saved = []
+    with (
+        mock.patch.object(native, "wide_from", lambda shape, dtype: 0),
+        torch.autocast("cpu", torch.bfloat16),
+        torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape) or tensor, lambda t: t),
+    ):
+        got = value_and_gradients(layer, x, v)
+    assert max(shape for shape in saved if shape[0] == 256) == kept
+    assert [result.dtype for result in got] == [torch.bfloat16, torch.float32, torch.float32]
+    for result, exact in zip(got, value_and_gradients(layer, x, v.float()), strict=True):
+        assert (result - exact).norm() <= 2**-7 * exact.norm()
 
 
 def test_a_library_with_other_structs_is_refused():

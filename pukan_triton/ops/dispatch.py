@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import back_ends, modes
@@ -55,6 +56,9 @@ def apply_terms(x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, te
         least = back_ends.rows_to_lower(call.backend, tuple(map(modes.fixed, weight.shape)), dtype)
         if least is None or x.shape[0] < least:
             return autograd.forward(x, weight, s, call).to(dtype)
+        # Features that are smaller than the output cost less to keep than to make again.
+        if s is None and x.is_cpu and modes.current() == "eager" and x.shape[1] * grid.num_centers <= len(weight):
+            return F.linear(autograd.features(x, call, dtype).flatten(1), weight.flatten(1))
     return autograd.forward(x, weight.to(dtype), s, call)
 
 
