@@ -84,8 +84,9 @@ void run(const Plan& plan, const Tensors& tensors) {
 
   // Sharing rows makes each thread read the whole weight and sum its own weight gradient; sharing inputs does the same
   // to y or v. Take the cheaper first, but let no two threads share a cache line of x if rows can be had instead.
-  const bool rows_first = y_size > weight_size * (tensors.y ? 0.25 : 1) || (I < 16 * threads && B >= 64 * threads);
-  // Each share of the rows makes its own polynomials, so it should have some rows for each cell.
+  // Where there are polynomials, each share of the rows makes its own, so it should also have some rows for each cell.
+  const Index table_size = weight_size * std::max<Index>(1, plan.pieces.powers);
+  const bool rows_first = y_size > table_size * (tensors.y ? 0.25 : 1) || (I < 16 * threads && B >= 64 * threads);
   const Index row_units = ceil_div(B, plan.pieces.powers ? 16 * G : kLanes<T>);
   const Index input_parts = std::min(I, rows_first ? threads / std::min(threads, row_units) : threads);
   const Index row_parts = std::min(row_units, threads / input_parts);
