@@ -299,7 +299,7 @@ WITHOUT_RULE = {
     "`sort`": lambda m, x: m.net(x).sort(1).values,
     "`max`": lambda m, x: m.net(x).max(1)[0],
     "`flip`": lambda m, x: m.net(x.flip(0)).flip(0),
-    "`__getitem__`": piecewise,
+    "`getitem`": piecewise,
     "complex": lambda m, x: (m.net(x) * 1j).exp().real,
     "custom autograd Function": lambda m, x: m.net(Steeper.apply(x, False)),
     "custom autograd": lambda m, x: m.net(Steeper.apply(x, True)),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import modes
+from ..nested import mapped
 
 
 class Later:
@@ -40,7 +41,7 @@ class Deferred(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return function(*_value(args), **{key: _value(x) for key, x in (kwargs or {}).items()})
+        return function(*mapped(_value, args), **mapped(_value, kwargs or {}))
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -48,8 +49,6 @@ class Deferred(Tensor):
 
 
 def _value(x: Any) -> Any:
-    if type(x) in (list, tuple):
-        return type(x)(map(_value, x))
     return x.later.results()[x.place] if isinstance(x, Deferred) else x
 
 

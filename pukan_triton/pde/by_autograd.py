@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import modes
+from ..op_names import name_of
 from .jet import Jet, Request, as_columns
-from .rules.spelling import name_of
 
 _FEW_POINTS = 64
 

@@ -4,7 +4,6 @@ An op with no rule gives a value whose derivatives are lost. That matters only i
 so a hook or an assertion may compute what it likes. An op that could hide the loss ends the sweep at once.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,10 +11,11 @@ import torch
 from torch import Tensor
 
 from .. import modes, ops
+from ..nested import leaves, mapped
+from ..op_names import name_of
 from .jet import Jet, NoRule
 from .rules import CONSTANTS, RULES, VIEWS, spelling
 
-_LISTS = (list, tuple)
 _CANNOT_VARY = (bool, int, float, str, Tensor, torch.dtype, torch.device, torch.SymInt, torch.SymBool, list)
 # What a compiled carrier holds in place of its values, so that no op can read them unnoticed.
 _NOT_A_NUMBER = torch.tensor(float("nan"), device="cpu", requires_grad=True)
@@ -75,9 +75,9 @@ class _EagerCarrier(Carrier):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         cargoes = _cargoes(args, kwargs or {})
         if live := [cargo for cargo in cargoes if cargo.sweep.is_running]:
-            raise live[0].sweep.end(f"`{spelling.name_of(op)}` from TorchScript, torch.func or C++")
+            raise live[0].sweep.end(f"`{name_of(op)}` from TorchScript, torch.func or C++")
         _refuse_to_drop_gradients(cargoes)
-        return op(*_mapped(_unwrapped, args), **_mapped(_unwrapped, kwargs or {}))
+        return op(*mapped(_unwrapped, args), **mapped(_unwrapped, kwargs or {}))
 
 
 def carry(sweep: Sweep, value: Tensor, jet: Jet | str, memory: Memory | None = None) -> Carrier:
@@ -100,16 +100,8 @@ def _loaded(carrier: Carrier, sweep: Sweep, value: Tensor, jet: Jet | str, memor
     return carrier
 
 
-def _mapped(function: Callable, items: Any) -> Any:
-    """For arguments, keywords or results. An op's tensors are at most one list deep."""
-    if type(items) is dict:
-        return dict(zip(items, _mapped(function, list(items.values())), strict=True)) if items else {}
-    return [type(x)([function(y) for y in x]) if type(x) in _LISTS else function(x) for x in items]
-
-
 def _cargoes(args: Any, kwargs: dict[str, Any]) -> list[Cargo]:
-    arguments = (*args, *kwargs.values())
-    return [y.cargo for x in arguments for y in (x if type(x) in _LISTS else (x,)) if isinstance(y, Carrier)]
+    return [carrier.cargo for carrier in leaves((*args, *kwargs.values()), Carrier)]
 
 
 def _unwrapped(x: Any) -> Any:
@@ -134,7 +126,7 @@ def _refuse_to_drop_gradients(left_over: list[Cargo]) -> None:
 
 
 def _intercepted(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    name = spelling.name_of(op)
+    name = name_of(op)
     if torch.compiler.is_dynamo_compiling():
         if spelling.is_method(name):
             return lambda *rest, **keywords: _call(spelling.method(name[1:]), name[1:], (args[0], *rest), keywords)
@@ -151,7 +143,7 @@ def _call(op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     if not all(_is_live(cargo.sweep) for cargo in cargoes):
         if modes.may_be_in_custom_function():
             _refuse_to_drop_gradients(cargoes)
-        args, kwargs = _mapped(_value_if_left_over, args), _mapped(_value_if_left_over, kwargs)
+        args, kwargs = mapped(_value_if_left_over, args), mapped(_value_if_left_over, kwargs)
         if not (cargoes := _cargoes(args, kwargs)):
             return op(*args, **kwargs)
     sweep = _innermost([cargo.sweep for cargo in cargoes])
@@ -159,16 +151,16 @@ def _call(op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     lost = [jet for jet in [cargo.checked_jet() for cargo in own] if isinstance(jet, str)]
     if modes.may_be_in_custom_function():
         raise sweep.end("a custom autograd Function")
-    if (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
+    if name.endswith("_") or kwargs.get("inplace"):
         return _in_place(call, lost)
-    if name == "__setitem__" or kwargs.get("out") is not None:
+    if name == "setitem" or kwargs.get("out") is not None:
         raise sweep.end("writing into a tensor")
     if name in CONSTANTS or not torch.is_grad_enabled():
         own[0].memory.has_plain_view = own[0].memory.has_plain_view or name in VIEWS
         return call.on_values()
     if not lost and (result := call.by_rule()) is not None:
         memory = own[0].memory if name in VIEWS else None
-        return _mapped(lambda x: carry(sweep, x.value, x, memory) if isinstance(x, Jet) else x, [result])[0]
+        return mapped(lambda x: carry(sweep, x.value, x, memory) if isinstance(x, Jet) else x, result)
     return _without_derivatives(call, lost[0] if lost else f"`{name}`", own[0].memory)
 
 
@@ -197,7 +189,7 @@ class _Call(NamedTuple):
                 return getattr(x.cargo, part)
             return x.detach() if needs_no_graph and isinstance(x, Tensor) else x
 
-        return _mapped(replaced, self.args), _mapped(replaced, self.kwargs)
+        return mapped(replaced, self.args), mapped(replaced, self.kwargs)
 
     def on_values(self) -> Any:
         args, kwargs = self.opened("value")
@@ -220,7 +212,7 @@ def _in_place(call: _Call, lost: list[str]) -> Carrier:
     if isinstance(target, Carrier) and target.cargo.sweep is call.sweep and torch.is_grad_enabled() and not lost:
         op = call.op if "inplace" in call.kwargs else getattr(Tensor, name, None)
         if op is not None and not target.cargo.memory.has_plain_view:
-            result = call._replace(op=op, name=name).by_rule()
+            result = call._replace(op=op, name=name_of(op)).by_rule()
     if not (isinstance(result, Jet) and isinstance(target, Carrier)):
         raise call.sweep.end(lost[0] if lost else f"`{name}` in place")
     before = target.cargo
@@ -242,4 +234,4 @@ def _without_derivatives(call: _Call, cause: str, memory: Memory) -> Any:
         result = call.on_values()
     except RuntimeError as error:  # `autograd.grad` needs a graph that a sweep does not build
         raise call.sweep.end(cause) from error
-    return type(result)(_mapped(marked, result)) if isinstance(result, tuple | list) else marked(result)
+    return type(result)(mapped(marked, result)) if isinstance(result, tuple | list) else marked(result)

@@ -3,6 +3,7 @@
 import string
 from typing import Any
 
+from ...nested import leaves
 from . import graph
 from .axes import NoMatch, fixed
 from .graph import COPIES, Node
@@ -15,7 +16,7 @@ def as_einsum(node: Node) -> tuple[list[Node], list[list[Any]], list[Any], Any]:
     first = list(range(len(operands[0].shape)))
     if node.name in ("sum", "mean"):
         summed = node.argument(1, "dim", node.kwargs.get("axis"))
-        summed = {dim % len(first) for dim in (graph.leaves(summed) if summed is not None else ())} or set(first)
+        summed = {dim % len(first) for dim in (leaves(summed) if summed is not None else ())} or set(first)
         result = first if len(result) == len(first) else [dim for dim in first if dim not in summed]
         labels = [[f"summed {dim}" if dim in summed else dim for dim in first]]
         scale = 1 if node.name == "sum" else 1 / fixed(graph.product(operands[0].shape[dim] for dim in summed))

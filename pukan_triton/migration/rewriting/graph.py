@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 from torch.utils._sympy.printers import PythonPrinter
 
+from ...nested import leaves, mapped
+
 Size = Any
 Shape = tuple[Size, ...]
 
@@ -145,27 +147,8 @@ def quotient(a: Size, b: Size) -> Size | None:
     return plain(above) if below == 1 else None
 
 
-def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: mapped(function, branch) for key, branch in tree.items()}
-    if isinstance(tree, slice):
-        return slice(*mapped(function, (tree.start, tree.stop, tree.step)))
-    if isinstance(tree, list | tuple):
-        branches = [mapped(function, branch) for branch in tree]
-        if hasattr(tree, "_make"):  # a named tuple
-            return tree._make(branches)
-        return branches if isinstance(tree, list) else tuple(branches)
-    return function(tree)
-
-
-def leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
-    mapped(found.append, tree)
-    return found
-
-
 def nodes_in(tree: Any) -> list[Node]:
-    return [leaf for leaf in leaves(tree) if isinstance(leaf, Node)]
+    return leaves(tree, Node)
 
 
 def ancestors(nodes: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
@@ -212,7 +195,7 @@ def _arguments_at(sizes: dict[Any, int], node: Node) -> tuple[Any, dict[str, Any
 
 def computes_with_a_size(node: Node) -> bool:
     numbers = [x for index, x in enumerate(node.args) if index not in _shape_places(node)]
-    return any(isinstance(leaf, sympy.Basic) for leaf in leaves((numbers, node.kwargs)))
+    return bool(leaves((numbers, node.kwargs), sympy.Basic))
 
 
 def is_basic(index: Any) -> bool:
@@ -287,7 +270,7 @@ class Source:
                 target = (
                     f"{args.pop(0)}.{node.function}" if isinstance(node.function, str) else self.name(node.function)
                 )
-                self._names[node] = f"{node.name}_{len(self.lines)}"
+                self._names[node] = f"{node.name.rpartition('.')[2]}_{len(self.lines)}"
                 self.lines.append(f"{self._names[node]} = {target}({', '.join(args)})")
 
     def function(self, name: str, parameters: Iterable[str], more_globals: Any = ()) -> Callable[..., Any]:

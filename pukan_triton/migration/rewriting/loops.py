@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ...nested import leaves
 from . import graph
 from .axes import NoMatch
 from .einsums import as_einsum
@@ -133,7 +134,7 @@ class Roller:
         if first.name == "linear" and any(turn.argument(2, "bias") for turn in turns):
             raise NoMatch
         operands = [self.rolled(column) for column in zip(*[einsum[0] for einsum in einsums], strict=True)]
-        letters = dict(zip(dict.fromkeys(graph.leaves(labels)), string.ascii_lowercase, strict=False))
+        letters = dict(zip(dict.fromkeys(leaves(labels)), string.ascii_lowercase, strict=False))
         *given, wanted = ("T" + "".join(letters.get(label, "") for label in own) for own in (*labels, result))
         count = max(operand.shape[0] for operand in operands)
         shape = (count, *[size for label, size in zip(result, first.shape, strict=True) if label in letters])
@@ -176,7 +177,7 @@ def _joined(node: Node, exposed: set[Node]) -> tuple[Turns, int]:
     pieces: dict[tuple[int, int], Node] = {}  # by axis and position
     step = node
     while step.name == "with_item" and (step is node or step not in exposed):
-        place, value = _place(step.args[1], node.shape), step.args[2]
+        place, value = positions_taken(step.args[1], node.shape), step.args[2]
         if place is None or len(place) != 1 or not isinstance(value, Node):
             break
         pieces.setdefault(place.popitem(), value)
@@ -192,7 +193,7 @@ def _parts(index: Any) -> tuple[Any, ...]:
     return index if isinstance(index, tuple) else (index,)
 
 
-def _place(index: Any, shape: Shape) -> dict[int, int] | None:
+def positions_taken(index: Any, shape: Shape) -> dict[int, int] | None:
     """The position along each axis, for an index that takes one position or all of them."""
     parts, place = list(_parts(index)), {}
     if graph.nodes_in(parts) or None in parts:
@@ -202,9 +203,9 @@ def _place(index: Any, shape: Shape) -> dict[int, int] | None:
     for axis, (part, size) in enumerate(zip(parts, shape, strict=False)):
         if part == _WHOLE:
             continue
-        if not isinstance(size, int) or not {*map(type, graph.leaves(part))} <= {int, type(None)}:
+        if not isinstance(size, int) or not {*map(type, leaves(part))} <= {int, type(None)}:
             return None
-        taken = graph.leaves(list(range(size)[part]) if isinstance(part, slice) else part)
+        taken = leaves(list(range(size)[part]) if isinstance(part, slice) else part)
         if len(taken) != 1:
             return None
         place[axis] = taken[0] % size
@@ -217,7 +218,7 @@ def _picked(turns: Turns, exposed: set[Node]) -> Node | None:
     for node in turns:
         place: dict[int, int] = {}
         while node.name == "getitem" and node not in exposed:
-            own = _place(node.args[1], node.args[0].shape)
+            own = positions_taken(node.args[1], node.args[0].shape)
             if own is None or (place and len(node.shape) + len(own) != len(node.args[0].shape)):
                 break
             node = node.args[0]

@@ -12,12 +12,13 @@ import torch
 from torch import nn
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
+from ...nested import mapped
 from ..deferred import Later, deferred
 from ..report import Unsupported
 from . import graph
 from .branches import join_branches
 from .contractions import Rewriter
-from .graph import PURE, Node, Source, ancestors, call, mapped, nodes_in
+from .graph import PURE, Node, Source, ancestors, call, nodes_in
 from .loops import Roller
 from .objections import objection_to
 from .observing import Observer

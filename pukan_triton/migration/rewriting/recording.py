@@ -11,28 +11,16 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.overrides import TorchFunctionMode
 
+from ...nested import leaves, mapped
+from ...op_names import name_of, python_operator
 from ..report import Unsupported
 from . import runtime
-from .graph import ARITHMETIC, SMOOTH, Node, is_basic, leaves, mapped, plain, product
+from .graph import ARITHMETIC, SMOOTH, Node, is_basic, plain, product
 from .observing import Observer
 
-_FACTS = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "len", "dtype", "device", "layout", "type"}
+_FACTS = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "len", "dtype", "device", "layout", "to"}
 _FACTS |= {"is_cuda", "is_cpu", "is_sparse", "is_nested", "is_floating_point", "is_complex", "requires_grad"}
-_SPELLINGS = {
-    "reshape": "view view_as reshape_as flatten unflatten squeeze unsqueeze",
-    "permute": "transpose t T mT movedim moveaxis swapaxes swapdims",
-    "expand": "expand_as broadcast_to",
-    "to": "float double half bfloat16 type type_as",
-    "cat": "concat concatenate",
-    "matmul": "mm bmm",
-    "div": "truediv true_divide divide",
-    "mul": "multiply",
-    "sub": "subtract",
-    "neg": "negative",
-    "acos": "arccos",
-    "clamp": "clip",
-}
-_NAMES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
+_PERMUTATIONS = {"transpose", "movedim", "t", "T", "mT"}
 _FILLS = {"ones_like": 1, "zeros_like": 0, "empty_like": 0, "new_ones": 1, "new_zeros": 0, "new_empty": 0}
 _MOST_NODES = 5000  # recording takes up to a millisecond for each
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -132,11 +120,11 @@ class Recorder(TorchFunctionMode):
 
     def _record(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, target, operands = _canonical(function, args)
-        tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tensors = leaves((args, kwargs), Tensor)
         versions = [tensor._version for tensor in tensors]
         result = function(*args, **kwargs)
         written = [tensor for tensor, version in zip(tensors, versions, strict=True) if tensor._version != version]
-        results = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
+        results = leaves(result, Tensor)
         if not results and not written:
             self.reads_requires_grad |= name == "requires_grad"
             if tensors and name not in _FACTS:
@@ -236,23 +224,18 @@ class Recorder(TorchFunctionMode):
 
 def _canonical(function: Any, args: Any) -> tuple[str, Callable | str, Any]:
     """An operation's name, what to call to repeat it, and with which arguments."""
-    spelling = function.__name__
+    name, spelling = name_of(function), function.__name__
+    name = "permute" if name.removeprefix(".") in _PERMUTATIONS else name.removeprefix(".")
     if spelling == "__get__":  # a property
-        spelling = getattr(function.__self__, "__name__", "property")
-        return _NAMES.get(spelling, spelling), getattr, (*args, spelling)
+        return name, getattr, (*args, getattr(function.__self__, "__name__", "property"))
+    if spelling.startswith("__r") and (reflected := python_operator(spelling[3:-2])):
+        return name[1:], reflected, args[::-1]
     if spelling.startswith("__"):
-        bare = {"rdiv": "rtruediv", "idiv": "itruediv"}.get(spelling[2:-2], spelling[2:-2])
-        if hasattr(operator, spelling := f"__{bare}__"):
-            is_in_place = bare[0] == "i" and hasattr(operator, f"__{bare[1:]}__")
-            name = _NAMES.get(bare[is_in_place:], bare[is_in_place:])
-            return name + "_" * is_in_place, getattr(operator, spelling), args
-        if bare[0] == "r" and hasattr(operator, f"__{bare[1:]}__"):
-            return _NAMES.get(bare[1:], bare[1:]), getattr(operator, f"__{bare[1:]}__"), args[::-1]
-        return bare, spelling, args
+        return name, python_operator(spelling[2:-2]) or spelling, args
     if spelling == "pow":  # `2 ** x` and `x ** 2` are both called so
-        return "pow", operator.pow if len(args) == 2 else function, args
+        return name, operator.pow if len(args) == 2 else function, args
     is_method = getattr(Tensor, spelling, None) is function or hasattr(function, "__objclass__")
-    return _NAMES.get(spelling, spelling), spelling if is_method else function, args
+    return name, spelling if is_method else function, args
 
 
 def _shares_memory(a: Tensor, b: Tensor) -> bool:

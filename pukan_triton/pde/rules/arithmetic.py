@@ -17,17 +17,17 @@ def _add(op: Callable, a: Any, other: Any, alpha: Any = 1) -> Jet:
     return total(a, other, alpha)
 
 
-@rule("sub subtract")
+@rule("sub")
 def _sub(op: Callable, a: Any, other: Any, alpha: Any = 1) -> Jet:
     return weighted_sum(torch.sub(value_of(a), value_of(other), alpha=alpha), (a, 1), (other, -alpha))
 
 
-@rule("mul multiply")
+@rule("mul")
 def _mul(op: Callable, a: Any, other: Any) -> Jet:
     return product(a, other)
 
 
-@rule("div divide true_divide")
+@rule("div")
 def _div(op: Callable, a: Any, other: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode is not None:
         return torch.div(value_of(a), value_of(other), rounding_mode=rounding_mode).detach()
@@ -66,9 +66,9 @@ def power(op: Callable, x: Any, exponent: Any) -> Any:
     return (steep_chain if 0 < p < 2 else chain)(x, y, p * base ** (p - 1), p * (p - 1) * base ** (p - 2))
 
 
-rule("rsub __rsub__")(lambda op, a, other, alpha=1: total(other, a, -alpha))
-rule("__rdiv__ __rtruediv__")(lambda op, a, other: quotient(other, a))
-rule("__rpow__")(lambda op, a, other: power(op, other, a))
+rule("rsub")(lambda op, a, other, alpha=1: total(other, a, -alpha))
+rule("rdiv")(lambda op, a, other: quotient(other, a))
+rule("rpow")(lambda op, a, other: power(op, other, a))
 
 
 @rule("remainder fmod")
@@ -89,7 +89,7 @@ def _lerp(op: Callable, a: Any, end: Any, weight: Any) -> Jet:
     return total(a, product(step, weight))
 
 
-@rule("atan2 arctan2")
+@rule("atan2")
 def _atan2(op: Callable, y: Any, x: Any) -> Jet:
     """The angle is Im log z, so its second derivative is Im (z''/z - z'z'/z²), and Re z'/z is the slope of log r."""
     a, b = value_of(x), value_of(y)
@@ -137,7 +137,7 @@ def _extreme(op: Callable, a: Any, other: Any) -> Jet:
     return weighted_sum(value, (a, share), (other, 1 - share))
 
 
-@rule("clamp clip")
+@rule("clamp")
 def _clamp(op: Callable, x: Any, min: Any = None, max: Any = None) -> Jet:
     if isinstance(min, Jet) or isinstance(max, Jet):
         raise NoRule

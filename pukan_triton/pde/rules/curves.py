@@ -86,7 +86,7 @@ def _step(x: Tensor, is_steep: Tensor, flat: float = 0.0) -> Slopes:
 
 
 _CURVES: dict[str, Any] = {
-    "neg negative": lambda x, y: (-1, None),
+    "neg": lambda x, y: (-1, None),
     "positive frac": lambda x, y: (1, None),
     "deg2rad": lambda x, y: (math.pi / 180, None),
     "rad2deg": lambda x, y: (180 / math.pi, None),
@@ -106,13 +106,13 @@ _CURVES: dict[str, Any] = {
     "sinh": lambda x, y: (x.cosh(), y),
     "cosh": lambda x, y: (x.sinh(), y),
     "tanh": _tanh,
-    "atan arctan": lambda x, y: _inverse(x, 1 / (1 + x * x), -2),
-    "atanh arctanh": lambda x, y: _inverse(x, 1 / (1 - x * x), 2),
-    "asinh arcsinh": lambda x, y: _inverse(x, 1 / y.cosh(), -1 / y.cosh()),
+    "atan": lambda x, y: _inverse(x, 1 / (1 + x * x), -2),
+    "atanh": lambda x, y: _inverse(x, 1 / (1 - x * x), 2),
+    "asinh": lambda x, y: _inverse(x, 1 / y.cosh(), -1 / y.cosh()),
     "logit": lambda x, y: (1 / (x - x * x), (2 * x - 1) / (x - x * x) ** 2),
     "erf": _erf,
     "erfc": lambda x, y: _erf(x, y, -1),
-    "sigmoid expit": _sigmoid,
+    "sigmoid": _sigmoid,
     "log_sigmoid": lambda x, y: ((-x).sigmoid(), -x.sigmoid() * (-x).sigmoid()),
     "softplus": _softplus,
     "softsign": lambda x, y: ((1 + x.abs()) ** -2, -2 * x.sign() * (1 + x.abs()) ** -3),
@@ -122,7 +122,7 @@ _CURVES: dict[str, Any] = {
     "elu": _elu,
     "celu": lambda x, y, alpha=1.0: _elu(x, y, alpha, 1.0, 1 / alpha),
     "selu": lambda x, y: _elu(x, y, 1.6732632423543772, 1.0507009873554805),
-    "abs absolute": lambda x, y: (x.sign(), None),
+    "abs": lambda x, y: (x.sign(), None),
     "relu": lambda x, y: _step(x, x > 0),
     "tanhshrink": lambda x, y: (x.tanh() ** 2, -_tanh(x, x.tanh())[1]),
     "relu6": lambda x, y: _step(x, (x > 0) & (x < 6)),
@@ -133,9 +133,9 @@ _CURVES: dict[str, Any] = {
 # These are finite at a point where their derivatives are not.
 _STEEP_CURVES: dict[str, Callable[..., Slopes]] = {
     "sqrt": lambda x, y: (0.5 / y, -0.25 / (x * y)),
-    "asin arcsin": lambda x, y: _inverse(x, (1 - x * x).rsqrt(), (1 - x * x).rsqrt()),
-    "acos arccos": lambda x, y: _inverse(x, -(1 - x * x).rsqrt(), -(1 - x * x).rsqrt()),
-    "acosh arccosh": lambda x, y: _inverse(x, (x * x - 1).rsqrt(), -(x * x - 1).rsqrt()),
+    "asin": lambda x, y: _inverse(x, (1 - x * x).rsqrt(), (1 - x * x).rsqrt()),
+    "acos": lambda x, y: _inverse(x, -(1 - x * x).rsqrt(), -(1 - x * x).rsqrt()),
+    "acosh": lambda x, y: _inverse(x, (x * x - 1).rsqrt(), -(x * x - 1).rsqrt()),
 }
 
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from ... import modes, ops
 from ...back_ends.protocol import PLAIN, Terms, Wanted, channel_count
 from ...grid import GridTable
+from ...op_names import name_of
 from ..jet import Jet, NoRule, Request, chain, common_rows, plus, value_of
 from .layout import reshaped
-from .spelling import name_of
 from .table import rule
 
 Blocks = dict[tuple[int, int], Any]  # factors for a run of channels, by its first channel and its rise in order

@@ -19,7 +19,7 @@ def _on_values(op: Callable, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule("clone")
-@rule("to _to_copy type type_as float double half bfloat16 cpu cuda contiguous alias", views=True)
+@rule("to cpu cuda contiguous alias", views=True)
 def _cast(op: Callable, x: Any, *args: Any, **kwargs: Any) -> Any:
     value = _on_values(op, x, *args, **kwargs)
     if isinstance(x, Jet) and isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
@@ -27,7 +27,7 @@ def _cast(op: Callable, x: Any, *args: Any, **kwargs: Any) -> Any:
     return value
 
 
-@rule("reshape view _unsafe_view reshape_as view_as flatten unflatten ravel squeeze unsqueeze", views=True)
+@rule("reshape", views=True)
 def reshaped(op: Callable, x: Any, *args: Any, **kwargs: Any) -> Any:
     value = _on_values(op, x, *args, **kwargs)
     if not isinstance(x, Jet):
@@ -51,7 +51,7 @@ def _reshaped_rows(x: Jet, shape: Sequence[int]) -> Rows:
     raise NoRule
 
 
-@rule("expand expand_as broadcast_to", views=True)
+@rule("expand", views=True)
 def _expand(op: Callable, x: Any, *args: Any, **kwargs: Any) -> Any:
     value = _on_values(op, x, *args, **kwargs)
     if not isinstance(x, Jet):
@@ -78,14 +78,14 @@ def _permute(op: Callable, x: Jet, *args: Any, dims: Sequence[int] | None = None
     return x.mapped(x.value.permute(*order), tuple(x.rows[axis] for axis in order), lambda part: part.permute(shifted))
 
 
-@rule("transpose swapaxes swapdims", views=True)
+@rule("transpose", views=True)
 def _transpose(op: Callable, x: Jet, dim0: int, dim1: int) -> Jet:
     order = list(range(len(x.rows)))
     order[dim0], order[dim1] = order[dim1], order[dim0]
     return _permute(op, x, order)
 
 
-@rule("movedim moveaxis", views=True)
+@rule("movedim", views=True)
 def _move(op: Callable, x: Jet, source: int, destination: int) -> Jet:
     order = list(range(len(x.rows)))
     order.insert(destination % len(order), order.pop(source))
@@ -102,7 +102,7 @@ def _check_cut(x: Jet, axis: int, *places: int) -> None:
         raise NoRule
 
 
-@rule("__getitem__", views=True)
+@rule("getitem", views=True)
 def indexed(op: Callable, x: Any, index: Any) -> Jet:
     """Integers, slices, new axes, and one list or tensor of indices."""
     items = list(index) if isinstance(index, tuple) else [index]
@@ -168,7 +168,7 @@ def _unbind(op: Callable, x: Jet, dim: int = 0) -> tuple[Jet, ...]:
     return tuple(reshaped(torch.squeeze, piece, dim) for piece in split(torch.split, x, 1, x.own_axis(dim)))
 
 
-@rule("cat concat concatenate")
+@rule("cat")
 def joined(op: Callable, tensors: Sequence[Any], dim: int = 0) -> Jet:
     value, jets = torch.cat([value_of(x) for x in tensors], dim), [x for x in tensors if isinstance(x, Jet)]
     rows, axis = common_rows(jets), dim % value.dim()

@@ -21,7 +21,7 @@ def _linear(op: Callable, x: Any, weight: Any, bias: Any = None) -> Jet:
     return x.mapped(value, x.rows, lambda part: F.linear(part.expand(*part.shape[:-1], weight.shape[1]), weight))
 
 
-@rule("matmul mm bmm mv")
+@rule("matmul")
 def _matmul(op: Callable, a: Any, b: Any) -> Jet:
     if isinstance(b, Tensor) and b.dim() == 2:
         return _linear(op, a, b.T)
@@ -31,7 +31,7 @@ def _matmul(op: Callable, a: Any, b: Any) -> Jet:
     return _einsum(op, f"...{rows}j,...j{columns}->...{rows}{columns}", a, b)
 
 
-rule("__rmatmul__")(lambda op, a, b: _matmul(op, b, a))
+rule("rmatmul")(lambda op, a, b: _matmul(op, b, a))
 
 
 @rule("addmm")

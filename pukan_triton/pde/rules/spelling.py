@@ -1,6 +1,5 @@
-"""One name and one form of arguments for the many ways to write a call."""
+"""One form of arguments for the many ways to write a call."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -12,25 +11,6 @@ from ... import modes
 Arguments = tuple[Any, dict[str, Any]]
 
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "chunks": "sections", "split_size": "sections"}
-_OPERATORS = {"truediv": "div", "mod": "remainder", "getitem": "__getitem__", "setitem": "__setitem__"}
-_OPERATORS |= {f"i{name}": f"{_OPERATORS.get(name, name)}_" for name in ("add", "sub", "mul", "truediv", "pow", "mod")}
-
-
-@modes.constant_when_compiled
-def name_of(op: Any) -> str:
-    """An attribute's name starts with a dot. Another library's op keeps its module's, and is not taken for torch's."""
-    return _name(op)
-
-
-@functools.lru_cache(maxsize=1024)
-def _name(op: Any) -> str:
-    if op.__name__ == "__get__":
-        return "." + getattr(op.__self__, "__name__", "")
-    name, module = op.__name__.split(".")[0], getattr(op, "__module__", None) or "torch"
-    if module == "_operator":  # strict export hands over Python's operators as they are
-        return _OPERATORS.get(name, name)
-    is_torch = module == "torch._ops.aten" or (module.split(".")[0] == "torch" and not module.startswith("torch._ops"))
-    return name.removeprefix("special_") if is_torch else f"{module}.{name}"
 
 
 def for_rule(args: Any, kwargs: dict[str, Any]) -> Arguments:

@@ -1,4 +1,4 @@
-"""The rules, by name: `torch.sin`, `Tensor.sin` and `torch.ops.aten.sin.default` share one.
+"""The rules, by `op_names.name_of`: `torch.sin`, `Tensor.sin` and `torch.ops.aten.sin.default` share one.
 
 A rule takes the op, and then its arguments with jets in place of the tensors that depend on the points. It returns
 jets, or constants. It raises `NoRule` for a use that it does not cover, as a `TypeError` from its signature does.
@@ -15,7 +15,7 @@ VIEWS = {"detach", ".data"}  # ops whose results may share their argument's memo
 
 # Their results have no slope, so they need no rule.
 CONSTANTS = {
-    *("detach", ".data", "floor", "ceil", "round", "trunc", "sign", "floor_divide", "__floordiv__", "heaviside"),
+    *("detach", ".data", "floor", "ceil", "round", "trunc", "sign", "floor_divide", "heaviside"),
     *("zeros_like", "ones_like", "full_like", "empty_like", "rand_like", "randn_like"),
     *("new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"),
 }
