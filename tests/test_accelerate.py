@@ -190,6 +190,14 @@ FUSED = {
     "joined with the input": lambda m, x: F.linear(
         torch.cat([F.silu(x), m.bumps(x).flatten(1)], 1), torch.cat([m.weight[..., 0], m.weight.flatten(1)], 1)
     ),
+    "a slice of the weight for each basis": lambda m, x: sum(
+        torch.einsum("big,oig->bo", wave(x[..., None] * m.widths[:3]), m.weight.view(3, 4, 2, 3)[:, :, k])
+        for k, wave in ((-1, torch.cos), (0, torch.sin))
+    ),
+    "slices that overlap": lambda m, x: sum(
+        torch.einsum("big,oig->bo", wave(x[..., None] * m.widths[:3]), m.weight[..., k : k + 3])
+        for k, wave in ((0, torch.cos), (2, torch.sin))
+    ),
     "groups": lambda m, x: torch.einsum(
         "bkig,okig->bko", m.bumps(x).unflatten(1, (2, 2)), m.weight.unflatten(1, (2, 2))
     ),
@@ -257,6 +265,16 @@ def test_a_silu_branch_of_the_same_input_and_a_bias_join_the_kernel(build, joine
     monkeypatch.setattr(runtime, "stacked", watched)
     assert_as_accurate(model, original, torch.randn(2, 30, 4))
     assert seen == {joined}
+
+
+@pytest.mark.parametrize("name", ["a slice of the weight for each basis", "two bases joined"])
+def test_no_slice_of_a_weight_gets_a_whole_gradient(name, backend):
+    _, model, _ = pair(lambda: Written(FUSED[name]))
+    y = model(torch.randn(9, 4)).sum()
+    with torch.profiler.profile() as profile:
+        y.backward()
+    names = {event.name for event in profile.events()}
+    assert "aten::cat" in names and not names & {"aten::slice_backward", "aten::select_backward"}
 
 
 def test_a_basis_and_its_weight_in_a_sequential(kernel_calls):

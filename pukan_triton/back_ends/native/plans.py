@@ -88,4 +88,7 @@ def ways(header: Header, job: Job, dtype: torch.dtype, plain: bool, for_x: bool,
 
 def cheapest_way(header: Header, job: Job, dtype: torch.dtype, plain: bool, for_x: bool) -> Way:
     # A fit takes milliseconds, and polynomials never pay with fewer rows than this.
-    return min(ways(header, job, dtype, plain, for_x, job.rows > 4 * job.centres), key=lambda way: cost(job, way))
+    found = ways(header, job, dtype, plain, for_x, job.rows > 4 * job.centres)
+    if plain and isinstance(header.basis, Knotted):  # a window's knots are gathered, which only a narrow one repays
+        found = [way for way in found if way.route != "band" or 4 * way.evaluated < job.centres]
+    return min(found, key=lambda way: cost(job, way))

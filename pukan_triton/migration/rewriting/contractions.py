@@ -223,18 +223,23 @@ class Rewriter:
             row = [Axis(found.count if length == 1 else length)]
             if length != 1:
                 own[found.axis - len(dims)] = row
-            part = arranged(part, own, [*inputs, row])
-            if not part.sources:
-                part = graph.constant(graph.evaluate(part, {}, self._sizes).contiguous(), dtype, found.z.device)
-            parts.append(part)
+            parts.append(arranged(part, own, [*inputs, row]))
+
+        def settled(part: Node) -> Node:
+            if part.sources:
+                return part
+            return graph.constant(graph.evaluate(part, {}, self._sizes).contiguous(), dtype, found.z.device)
+
         # `cat` makes a copy, so a backward pass is not upset by new knots.
-        return parts[0] if len(parts) == 1 and not parts[0].sources else call(torch.cat, parts, -1), found.basis.name
+        return settled(call(torch.cat, list(map(settled, parts)), -1)), found.basis.name
 
 
 def _own_copy(z: Node) -> Node:
     """Kernels save z for the backward pass. The layer's code did not, so its caller may write `x += layer(x)`."""
-    is_callers = origin(z, LAYOUT - {"clone"} | {"getitem", "item", "split", "chunk"}).is_input
-    return call("clone", z, shape=z.shape) if is_callers else z
+    if not origin(z, LAYOUT - {"clone"} | {"getitem", "item", "split", "chunk"}).is_input:
+        return z
+    unreshaped = origin(z, {"reshape"})
+    return graph.reshaped(call("clone", unreshaped, shape=unreshaped.shape), z.shape)
 
 
 def _broadcast(operand: Node, dims: Dims) -> Dims:

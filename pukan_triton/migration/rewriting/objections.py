@@ -13,7 +13,13 @@ from .probing import Expansion
 _UNSEEN_SIGN = "its bumps depend on the sign of a tensor, which can be checked only on the CPU and uncompiled"
 
 # The fewest features of a cheap basis that pay for the kernels on a CPU, as measured on public layers.
-_LEAST = {"trained polynomials": 2**16, "compiled polynomials": 2**19, "convolution": 2**20, "for each weight": 3}
+_LEAST = {
+    "trained polynomials": 2**16,
+    "compiled polynomials": 2**19,
+    "convolution": 2**20,
+    "for each convolved weight": 3,
+    "for each mixed weight": 0.5,
+}
 _COST_OF_A_SPLINE = 16  # in cheap features
 
 
@@ -29,7 +35,7 @@ def objection_to(served: list[Expansion], convolved: int, mixed: int) -> Node | 
             raise Unsupported(_UNSEEN_SIGN)
         return None
     fixed = max(_LEAST["convolution"] * bool(convolved), _LEAST["trained polynomials"] * bool(mixed))
-    eager = compiled = fixed + _LEAST["for each weight"] * max(convolved, mixed)
+    eager = compiled = fixed + _LEAST["for each convolved weight"] * convolved + _LEAST["for each mixed weight"] * mixed
     if served and all(isinstance(found.basis, Polynomials) for found in served):
         compiled = max(compiled, _LEAST["compiled polynomials"])
     if not (splines or factors or eager or compiled):

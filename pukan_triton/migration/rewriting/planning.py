@@ -25,6 +25,7 @@ from .observing import Observer
 from .probing import Expansion
 from .recognising import Findings, findings
 from .recording import Recorder
+from .slices import split_at_once
 from .state import State, Store
 
 _NO_BASIS = "no basis that is summed against a weight was found in its code"
@@ -208,6 +209,7 @@ class _Planner:
             raise Unsupported(_why_not_fused(found[0], nodes))
 
         join_branches(_needed(nodes, exposed - set(extras)), exposed)
+        split_at_once(_needed(nodes, exposed))
         for node in nodes:
             node.skip_needless_reshapes()
 

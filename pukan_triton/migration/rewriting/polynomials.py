@@ -1,9 +1,9 @@
 """Recognising polynomials of any family, by their values at a few points."""
 
 import math
-import operator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...bases.knotted import MAX_TERMS, polynomials
@@ -36,10 +36,11 @@ def as_polynomials(candidate: Candidate) -> Expansion | None:
     # One matrix must serve every input, whatever training does to the tensors of the recurrence.
     given = {x: candidate.uniform(x.shape) for operand in held for x in operand.sources}
     for axis in reversed(range(len(frame) + 1)):
-        in_powers = _suits_powers(powers, candidate.value(_sampled(candidate, angles.cos(), axis)))
+        in_powers = _suits_powers(powers, candidate.value(_sampled(candidate, angles.cos(), axis))[: len(orders)])
         middle, rate = (0.0, 1.0) if in_powers else interval
-        from_values = candidate.constant((powers if in_powers else chebyshev).inverse(), exact=True)
         values = _sampled(candidate, middle + angles.cos() / rate, axis)
+        inverse = (powers if in_powers else chebyshev).inverse()
+        from_values = candidate.constant(F.pad(inverse, (0, values.shape[0] - len(orders))), exact=True)
         mix = call(runtime.coefficients, from_values, values, candidate.dtype, shape=(len(orders), candidate.count))
         # The kernels apply a matrix that cannot change. One that can is applied to the weight, so that it is trained.
         in_kernel = torch.eye(len(orders)) if held else _trimmed(candidate.value(mix), from_values.tensor)
@@ -87,15 +88,19 @@ def _suits_the_unit_interval(candidate: Candidate) -> bool:
 
 
 def _sampled(candidate: Candidate, points: Tensor, axis: int) -> Node:
-    """(points, count): the layer's own operations on tensors that hold the points, so gradients pass through it."""
-    shape = candidate.shape(candidate.z.shape)
-    room, pieces = math.prod(shape), []
+    """The layer's own operations on tensors that hold the points, so that gradients pass through them.
+
+    Each row has the features at one point, and the points repeat to fill the tensors.
+    """
+    shape, count = candidate.shape(candidate.z.shape), candidate.count
+    room, before, pieces = math.prod(shape), math.prod(shape[:axis]), []
     for some in points.split(room):
         z = candidate.constant(some.repeat(-(-room // len(some)))[:room].view(shape), exact=True)
         features = graph.rebuilt(candidate.node, {candidate.z: z}, candidate.sizes)
-        by_element = call("transpose", graph.reshaped(features, (math.prod(shape[:axis]), candidate.count, -1)), 1, 2)
-        pieces.append(call(operator.getitem, graph.reshaped(by_element, (room, candidate.count)), slice(len(some))))
-    return call(torch.cat, pieces) if len(pieces) > 1 else pieces[0]
+        if before < room:
+            features = call("transpose", graph.reshaped(features, (before, count, -1)), 1, 2)
+        pieces.append(graph.reshaped(features, (room, count)))
+    return call(torch.cat, pieces, shape=(len(pieces) * room, count)) if len(pieces) > 1 else pieces[0]
 
 
 def _trimmed(mix: Tensor, from_values: Tensor) -> Tensor:

@@ -62,7 +62,8 @@ def mixed(weight: Tensor, mix: Tensor) -> Tensor:
     together = math.gcd(weight.shape[0], 4)  # a product with so few columns is twice as fast on several rows at once
     with modes.without_autocast(weight):
         rows = weight.to(mix.dtype).reshape(-1, together * weight.shape[1])
-        return F.linear(rows, torch.block_diag(*[mix] * together)).view(-1, mix.shape[0])
+        blocks = torch.eye(together, dtype=mix.dtype, device=mix.device).view(together, 1, -1, 1) * mix.unsqueeze(1)
+        return F.linear(rows, blocks.view(-1, rows.shape[1])).view(-1, mix.shape[0])
 
 
 def coefficients(from_values: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
