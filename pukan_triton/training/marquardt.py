@@ -17,6 +17,7 @@ from .uses import feeding_layers, uses_in
 _CORRECTIONS = 4
 _LEAST_DAMPING = 1e-17  # relative to JᵀJ's trace; float64 resolves no less
 _TRIES = 12
+_ONLY_ROUNDING = 1e-5  # a sum that is so small beside its terms gives no direction to stretch in
 
 
 class Linearised(NamedTuple):
@@ -83,7 +84,9 @@ class Marquardt:
             weights = precise(parameter).reshape(left.shape[2], -1)
             for direction in (torch.ones_like(weights), weights):
                 directions.append((parameter, direction))
-                columns.append((left * (right @ direction.T)).sum(1))
+                column = (left * (right @ direction.T)).sum(1)
+                uncancelled = (left.abs() * (right.abs() @ direction.abs().T)).sum(1)
+                columns.append(column * (column.norm(dim=0) > _ONLY_ROUNDING * uncancelled.norm(dim=0)))
         if not columns:
             return
         matrix = torch.cat(columns, 1)
