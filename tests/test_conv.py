@@ -86,6 +86,26 @@ def test_shapes_and_memory_formats_follow_torchs():
         assert layer(x).dtype == torch.bfloat16 and relative_error(layer(x).float(), plain(x).float()) < 2e-2
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("rank", KINDS)
+@pytest.mark.parametrize(("inputs", "images", "taps"), [(3, 1, 3), (1, 2, 3), (3, 2, 1), (1, 1, 1), (3, 0, 3)])
+def test_gradients_with_one_output_channel_and_other_sizes_of_one(inputs, images, taps, rank, dtype):
+    layer = KINDS[rank][0](inputs, 1, taps, num_centers=5, domain=(0, 1), init="fan_in", dtype=dtype)
+    x, convolve = torch.rand(images, inputs, *[4] * rank, dtype=dtype), (F.conv1d, F.conv2d, F.conv3d)[rank - 1]
+    y = layer(x.requires_grad_())
+    expected = convolve(layer.features(x).flatten(-2).movedim(-1, 1), layer.weight.flatten(1, 2))
+    torch.testing.assert_close(*[torch.autograd.grad(out.sin().sum(), [x, layer.weight]) for out in (y, expected)])
+
+
+def test_onnx_runs_at_another_batch_size(tmp_path):
+    import onnxruntime  # not at the top: the GPU check runs this file without it
+
+    layer, plain, x = built(*CASES[2])
+    torch.onnx.export(layer.eval(), (x[:2],), tmp_path / "kan.onnx", dynamic_shapes=({0: "n"},), input_names=["x"])
+    (y,) = onnxruntime.InferenceSession(tmp_path / "kan.onnx").run(None, {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(y), plain(x))
+
+
 def test_no_features_are_saved():
     layer, x, saved = PUKANConv2d(4, 4, 3, num_centers=20, domain=(0, 1)), torch.rand(8, 4, 9, 9), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):

@@ -75,7 +75,9 @@ def features(x: Tensor, call: Call, dtype: torch.dtype) -> Tensor:
         return peeled(mode, rules, call, (x,))[0]
     if mode == "traced" and call.is_named:
         warn_of_reference(call.backend, "features in a compiled or recorded program")
-    return _Features.apply(x, call, dtype) if mode == "eager" and x.numel() else run_expand(reference, x, call, dtype)
+    if mode == "eager" and x.numel():
+        return _Features.apply(x, call, dtype)
+    return reference.features(x, call.grid, highest_order(call.terms))[-1].to(dtype)
 
 
 def _stored(x: Tensor, call: Call, for_x: bool) -> dict[int, Tensor]:

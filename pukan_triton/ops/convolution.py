@@ -62,16 +62,16 @@ def _convolve(x: Tensor, weight: Tensor, grid: GridTable, backend: str, geometry
     pixels, like = x.movedim(1, -1), dispatch.weight_like(weight, x.shape[1], weight.shape[2])
     mode = modes.current(x, weight, grid.values)
     if mode == "plain ops" or not x.numel():
-        return _on_features(dispatch.features(pixels, like, grid, backend), weight, geometry).contiguous()
+        return _on_features(dispatch.features(pixels, like, grid, backend), weight.flatten(1, 2), geometry).contiguous()
     call, dtype = dispatch.checked_call(pixels, like, grid, PLAIN, backend)
     settings = (call.grid.values, call.grid.basis.name, call.backend, *geometry)
     return (_forward_op if mode == "traced" else _Convolution.apply)(x, weight.to(dtype), *settings)
 
 
 def _on_features(features: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
-    """The definition, given features (B, *space, C, G)."""
-    convolution = F.conv2d if weight.dim() == 5 else F.conv3d
-    return convolution(features.flatten(-2).movedim(-1, 1), weight.flatten(1, 2), None, *geometry)
+    """The definition, given features (B, *space, C, G) and a weight (O, C / groups * G, *kernel)."""
+    convolution = F.conv2d if weight.dim() == 4 else F.conv3d
+    return convolution(features.flatten(-2).movedim(-1, 1), weight, None, *geometry)
 
 
 def _opened(weight: Tensor, values: Tensor, basis: str, backend: str, *geometry: Any) -> tuple[Call, Geometry]:
@@ -93,8 +93,10 @@ def _expand(rows: Tensor, call: Call, features: Tensor) -> None:
 
 
 def _channels_last(weight: Tensor) -> Tensor:
-    """Once here, and not in each chunk's convolution."""
-    return weight.movedim((1, 2), (-2, -1)).contiguous().movedim((-2, -1), (1, 2))
+    """Once here, and not in each chunk's convolution. `contiguous` would leave odd strides on axes of size 1, and
+    torch's backward pass would then take the weight for one that is not channels-last."""
+    layout = torch.channels_last if weight.dim() == 5 else torch.channels_last_3d
+    return weight.flatten(1, 2).clone(memory_format=layout)
 
 
 def _empty_output(x: Tensor, weight: Tensor, *settings: Any) -> Tensor:
@@ -112,11 +114,11 @@ def _empty_output(x: Tensor, weight: Tensor, *settings: Any) -> Tensor:
 
 def _forward(x: Tensor, weight: Tensor, *settings: Any) -> Tensor:
     (call, geometry), y = _opened(weight, *settings), _empty_output(x, weight, *settings)
-    weight = _channels_last(weight)
+    flat_weight = _channels_last(weight)
     with modes.without_autocast(x):
         for images, rows, features in _chunks(x, weight):
             _expand(rows, call, features)
-            y[images] = _on_features(features, weight, geometry)
+            y[images] = _on_features(features, flat_weight, geometry)
     return y
 
 
@@ -127,7 +129,7 @@ def _empty_gradients(x: Tensor, weight: Tensor, v: Tensor, wanted: list[bool], *
 
 def _gradients(x: Tensor, weight: Tensor, v: Tensor, wanted: list[bool], *settings: Any) -> tuple[Tensor, Tensor]:
     (call, (*steps, groups)), (dx, dweight) = _opened(weight, *settings), _empty_gradients(x, weight, v, wanted)
-    flat_weight, total = _channels_last(weight).flatten(1, 2), None
+    flat_weight, total = _channels_last(weight), None
     for images, rows, features in _chunks(x, weight):
         if wanted[1]:
             _expand(rows, call, features)
@@ -158,7 +160,8 @@ def _backward(ctx: Any, v: Tensor) -> tuple[Tensor | None, ...]:
             x, weight = x.view_as(x), weight.view_as(weight)  # one of them may be made from the other
             pixels = x.movedim(1, -1)
             features = autograd.features(pixels.reshape(-1, x.shape[1]), call, weight.dtype).view(*pixels.shape, -1)
-            y, inputs = _on_features(features, weight, geometry), list(itertools.compress((x, weight), wanted))
+            y = _on_features(features, weight.flatten(1, 2), geometry)
+        inputs = list(itertools.compress((x, weight), wanted))
         gradients: Any = iter(torch.autograd.grad(y, inputs, v, create_graph=is_recorded))
         return *[next(gradients) if want else None for want in wanted], *for_settings
     gradients = (_gradients_op if mode == "traced" else _gradients)(x, weight, v, wanted, *ctx.settings)
