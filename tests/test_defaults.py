@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from bench import defaults
 from bench.stand_ins import stack
 from examples import wave_equation
-from pukan_triton import PUKAN, PUKANLayer, derivatives
+from pukan_triton import PUKAN, PUKANLayer, derivatives, fit
 from pukan_triton.grid import choosing
 
 from .accuracy import value_and_gradients
@@ -113,6 +113,20 @@ def test_data_inside_the_unit_square_keep_the_papers_domain(build):
     x = 0.3 + 0.4 * torch.rand(200, 2)
     model = train(build([2, 3, 1]), [(rows, rows[:, :1]) for rows in (x[:1], *x.split(10))])
     assert next(m for m in model.modules() if isinstance(m, PUKANLayer)).domain == (0, 1)
+
+
+@both_builds
+@pytest.mark.parametrize(("middle", "reach"), [(1000, 10), (0, 0.01)])
+@pytest.mark.parametrize("by_fit", [False, True])
+def test_trial_calls_on_made_up_rows_leave_no_trace(build, middle, reach, by_fit):
+    model, x = build([2, 3, 1]), middle + reach * (2 * torch.rand(20, 32, 2) - 1)
+    model(torch.randn(64, 2)), model(torch.ones(2, 2))
+    if by_fit:
+        fit(model, x[0], x[0, :, 0], steps=0, progress=False)
+    else:
+        train(model, [(rows, rows[:, :1] - middle) for rows in x])
+    domain = torch.tensor(next(layer for layer in model.modules() if isinstance(layer, PUKANLayer)).domain)
+    torch.testing.assert_close((domain - middle) / reach, torch.tensor([[-1.0, 1.0]] * 2), atol=0.3, rtol=0)
 
 
 def test_prediction_chooses_nothing():

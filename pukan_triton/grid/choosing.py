@@ -17,12 +17,14 @@ from torch import Tensor
 from .. import modes
 from . import ranges, table
 from .evidence import Batch, Evidence
-from .notes import notes_for, some_rows
+from .notes import Notes, notes_for, some_rows
 
 REVISING_CALLS, REVISING_ROWS = 32, 500  # the domain may change until both are reached,
 REPEATS = 4  # or until the first batch has come round this often, so that all the data have been seen
 QUIET_CALLS = 64  # with nothing new, which end the watch
 SPOT_CHECK_PAUSE = 60  # calls. The period is then prime, so each of a step's several calls gets its turn
+_TRIAL_CALLS, _TRIALS_JUDGED_AT = 2, 16  # the first calls, which may not be training; and the call that tells
+_STRETCHED = 0.4  # if the later calls span less of a column's range, the first ones have stretched it
 _MOST_OUTSIDE = 0.25  # the share of a column that may lie where edges are flat
 _CALLS_PER_LOOK, _ENOUGH_CHANGES = 17, 3  # of the weight, to tell that calls without gradients train it
 _ENOUGH_ROWS = 16  # to tell a trend from chance
@@ -81,6 +83,8 @@ def take_in(x: Tensor, values: Tensor, buffer: Tensor, centres: int, learned: bo
         seen.quiet_calls, may_revise = seen.quiet_calls + 1, False  # someone else's table, which is left alone
     elif (batch := Batch.of(x, learned, group)).rows:
         seen.add(batch)
+        if may_revise and not learned:
+            _forget_trial_calls(seen, batch, notes_for(buffer))
         seen.domain = _domain_for(seen) if may_revise else domain
         change = (seen.domain - domain).abs() / seen.domain.diff(dim=0)
         if is_first or change.max() > 0.5 / max(centres, 10):
@@ -98,6 +102,23 @@ def take_in(x: Tensor, values: Tensor, buffer: Tensor, centres: int, learned: bo
         seen.calls, seen.quiet_calls = 0, int(not learned)
     seen.write(buffer)
     return 0 if watching else pause_for(buffer)
+
+
+def _forget_trial_calls(seen: Evidence, batch: Batch, notes: Notes) -> None:
+    """People try a new model on made-up rows, so a column takes the range of the later calls if that is far smaller.
+
+    Real rows come round again while the domain can still change, or else they are as rare as outliers.
+    """
+    if seen.calls == _TRIAL_CALLS:
+        notes.after_trials = Evidence.blank(len(seen.strays))
+    elif (later := notes.after_trials) is not None:
+        later.add(batch)
+        if seen.calls >= _TRIALS_JUDGED_AT:
+            span, whole_span = (most - least for least, most in (later.range(), seen.range()))
+            is_stretched = (span > 0) & (span < _STRETCHED * whole_span)
+            seen.lowest = later.lowest.where(is_stretched, seen.lowest)
+            seen.highest = later.highest.where(is_stretched, seen.highest)
+            notes.after_trials = None
 
 
 def stop_revising(values: Tensor, buffer: Tensor) -> None:

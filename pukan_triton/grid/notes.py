@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .evidence import Evidence
+
 _KEPT_CALLS, _KEPT_ROWS = 16, 1024  # of inputs that are put aside
 
 
@@ -22,6 +24,7 @@ def _no_inputs() -> collections.deque[Tensor]:
 @dataclass
 class Notes:
     pause: float = 0  # the calls that compiled code may still let pass
+    after_trials: Evidence | None = None  # what the calls showed, but for the first few
     # For spot checks: where each input's edges become flat, and the recent share of rows beyond that.
     limits: Tensor | None = None
     outside: np.ndarray | float = 0.0

@@ -20,6 +20,8 @@ def settle_domains(model: nn.Module, conditions: Sequence[Condition]) -> None:
     layers = [layer for layer in model.modules() if isinstance(layer, GridModule)]
     for layer in layers:
         layer.training = True
+        if layer.is_untrained and Evidence.read(layer.grid_evidence).calls:  # those calls were only trials
+            layer.set_grid(layer.grid, domain_chosen=False)
     try:
         residuals_of(model, conditions)
     finally:
