@@ -17,7 +17,9 @@ def adapt_transformers_to(kind: type) -> None:
     """In eval mode an encoder layer hands `linear1.weight` to a fused kernel, unless its activation rules that out."""
 
     def on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if isinstance(parent, nn.TransformerEncoderLayer) and isinstance(child, kind):
+        if not isinstance(parent, nn.TransformerEncoderLayer) or child is None:
+            return
+        if any(isinstance(module, kind) for module in child.modules()):
             parent.activation_relu_or_gelu = 0
 
     nn.modules.module.register_module_module_registration_hook(on_new_child)

@@ -80,6 +80,11 @@ class PUKAN(nn.Module):
             layer.reset_parameters()
 
     @property
+    def widths(self) -> list[int]:
+        """The input's width, and then each layer's output width."""
+        return [self._layers[0].in_features, *[layer.out_features for layer in self._layers]]
+
+    @property
     def _layers(self) -> list[PUKANLayer]:
         return cast(list[PUKANLayer], list(self.layers))
 

@@ -51,6 +51,14 @@ def test_as_the_feedforward_of_torchs_transformer(keywords):
             torch.testing.assert_close(encoder.eval()(x, src_key_padding_mask=mask)[~padding], expected[~padding])
 
 
+def test_a_whole_network_as_the_feedforward():
+    block, x = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True), torch.randn(3, 5, 8)
+    block.linear1 = PUKAN([8, 4, 16])
+    expected = block(x)
+    with torch.no_grad():
+        torch.testing.assert_close(block.eval()(x), expected)
+
+
 def test_a_loader_that_builds_on_meta_and_sets_tensors_itself():
     """Hugging Face's `from_pretrained` does so, and leaves what the checkpoint lacks as uninitialised memory."""
 

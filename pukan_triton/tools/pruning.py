@@ -42,10 +42,6 @@ class PrunedPUKAN(PUKAN):
         columns = torch.tensor(inputs, device=layers[0].weight.device)
         self.register_buffer("inputs", columns, persistent=len(inputs) < original_width)
 
-    @property
-    def widths(self) -> list[int]:
-        return [len(self.inputs), *[layer.out_features for layer in self._layers]]
-
     def used_columns(self, x: Any) -> Any:
         is_whole = getattr(x, "shape", ())[-1:] == (self.original_width,)
         return x[..., self.inputs.to(x.device)] if is_whole and len(self.inputs) < self.original_width else x
