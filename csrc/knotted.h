@@ -12,8 +12,8 @@ constexpr Index kMostSwept = 44;  // knots. With more, it is faster to make only
 constexpr double kBumpReach = 1e3, kTau = 6.283185307179586;
 
 // Their numbers follow the profiles'.
-constexpr const char* kKnottedNames[] = {"spline", "wave", "polynomial"};
-enum KnottedFamily : Index { kSpline = kFamilies, kWave, kPolynomial };
+constexpr const char* kKnottedNames[] = {"spline", "wave", "polynomial", "softmax"};
+enum KnottedFamily : Index { kSpline = kFamilies, kWave, kPolynomial, kSoftmax };
 
 // The first spline to reach x, which is below 0 or past the last one near the ends.
 template <class T>
@@ -147,6 +147,34 @@ void evaluate_bumps(Profile profile, const Plan& plan, const T* knots, const T* 
   if (plan.normalize) normalise<Order>(plan, T(1), rows, out);
 }
 
+// Gaussian bumps, each divided by the nearest one before they are normalised.
+template <int Order, class T>
+void evaluate_softmax(const Plan& plan, const T* knots, const T* x, Index rows, Features<T> out) {
+  const T *centres = knots, *rates = knots + plan.centres;
+  const auto size = [](Vec<T> u) { return u < 0 ? -u : u; };
+  for (Index r = 0; r < rows; r += kLanes<T>) {
+    const Vec<T> at = load(x + r);
+    Vec<T> nearest = splat(std::numeric_limits<T>::infinity()), its_rate = {}, total[Order + 1] = {};
+    for (Index g = 0; g < plan.centres; ++g) {
+      const Vec<T> u = (at - centres[g]) * rates[g];
+      const auto is_nearer = size(u) < size(nearest);
+      nearest = is_nearer ? u : nearest, its_rate = is_nearer ? splat(rates[g]) : its_rate;
+    }
+    for (Index g = 0; g < plan.centres; ++g) {
+      const Vec<T> u = (at - centres[g]) * rates[g], slope = 2 * (nearest * its_rate - u * rates[g]);
+      const Vec<T> curvature = 2 * (its_rate - rates[g]) * (its_rate + rates[g]);
+      Vec<T> phi[1] = {T(kLog2E) * (size(nearest) - size(u)) * (size(nearest) + size(u))}, lower = {};
+      exp2<T>(phi);
+      PUKAN_UNROLL for (int n = 0; n <= Order; ++n) {
+        total[n] += phi[0], store(out.psi[n][g] + r, phi[0]);
+        lower = std::exchange(phi[0], slope * phi[0] + T(n) * curvature * lower);
+      }
+    }
+    store_totals<Order>(plan, total, r, out);
+  }
+  normalise<Order>(plan, T(1), rows, out);
+}
+
 // Calls body(first row, count) over several vectors of rows at a time, so that their chains of operations interleave.
 template <class T, class Body>
 PUKAN_INLINE void for_row_vectors(Index rows, Body&& body) {
@@ -211,6 +239,10 @@ void evaluate_knotted(const Plan& plan, const T* knots, Points<T> points, const 
   const Index rows = points.count;
   if (plan.family == kWave) return evaluate_waves(plan, knots, x, rows, out);
   if (plan.family == kPolynomial) return evaluate_polynomials(plan, knots, x, rows, out);
+  if (plan.family == kSoftmax) {
+    return with_constant<0, kMaxOrder>(
+        plan.order, [&](auto order) { evaluate_softmax<decltype(order)::value>(plan, knots, x, rows, out); });
+  }
   if (plan.family == kSpline) {
     return with_constant<1, kMaxSplineDegree>(plan.knots - plan.centres - 1, [&](auto degree) {
       constexpr int kDegree = degree;

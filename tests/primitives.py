@@ -6,7 +6,7 @@ from pukan_triton import back_ends
 from pukan_triton.back_ends import reference
 from pukan_triton.back_ends.protocol import PLAIN, Wanted, channel_count, highest_order, output_shape
 from pukan_triton.bases import BASES
-from pukan_triton.bases.knotted import WAVES, Bumps, Polynomials, Splines
+from pukan_triton.bases.knotted import SOFTMAX, WAVES, Bumps, Polynomials, Splines
 from pukan_triton.functional import table_of
 from pukan_triton.grid import Grid
 from pukan_triton.grid.table import GridTable, feature_dtype
@@ -82,6 +82,7 @@ KNOTTED = [
     WAVES,
     Polynomials(5),
     Polynomials(4, in_powers=True),
+    SOFTMAX,
 ]
 
 

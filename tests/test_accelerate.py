@@ -154,6 +154,11 @@ def filled_in_a_loop(self, x):
     return self.summed(features)
 
 
+def moved_weight(self, x):
+    self.weight = self.weight.to(x.device)
+    return self.summed(self.bumps(x))
+
+
 FUSED = {
     "a sum for each power": taylor,
     "bumps filled in one by one": filled_in_a_loop,
@@ -171,6 +176,8 @@ FUSED = {
     ),
     "addmm": lambda m, x: torch.addmm(m.widths[:3], m.bumps(x).flatten(1), m.weight.flatten(1).T),
     "uneven centres and widths": lambda m, x: m.summed(m.bumps(x)),
+    "softmax": lambda m, x: m.summed(F.softmax(-0.7 * ((9 * x[..., None] - m.centres) / m.widths) ** 2, dim=-1)),
+    "a weight moved to the input's device": moved_weight,
     "sech²": lambda m, x: m.summed(1 - torch.tanh((x[..., None] - m.centres) / m.widths * 0.7) ** 2),
     "scaled before it is shifted": lambda m, x: m.summed((-0.5 * (x[..., None] * m.widths + m.centres).square()).exp()),
     "sines with phases": lambda m, x: m.summed(torch.sin(math.pi * (x[..., None] - 0.3) * m.widths + m.centres)),

@@ -179,6 +179,18 @@ def test_a_later_change_is_followed(build, change, compiled, kernel_calls, monke
             change(getattr(layer, "_orig_mod", layer))
 
 
+def test_parameters_that_the_code_exchanges_are_exchanged(kernel_calls):
+    def exchanging(self, x):
+        self.layernorm.weight, self.layernorm.bias = self.layernorm.bias, self.layernorm.weight
+        return own(self, x)
+
+    original, model = pair(edited(exchanging))
+    for _ in range(3):
+        torch.testing.assert_close(model.state_dict(), original.state_dict())
+        torch.testing.assert_close(model(x := torch.rand(9, 4)), original(x))
+    assert len(kernel_calls["forward"]) == 3
+
+
 def test_attributes_that_the_code_sets_are_set(kernel_calls):
     def forward(self, x):
         self.device, self.last = x.device, [own(self, x)]
@@ -282,7 +294,7 @@ SKIPPED = {
     "torch.save": (edited(lambda m, x: torch.save(x, "never written") or own(m, x)), "save"),
     "a view": (edited(through_a_view), "through a view"),
     "a custom Function": (edited(lambda m, x: own(m, Truncated.apply(x))), "custom autograd Function"),
-    "raises": (edited(lambda m, x: 1 / 0), "example_inputs"),
+    "raises": (edited(lambda m, x: 1 / 0), "example_inputs: on an input guessed from its sizes, its code raised Zero"),
     "another bump": (with_basis(lambda m, x: 1 / (1 + (x[..., None] - m.grid) ** 2)), "not written as"),
     "another bump, multiplied and summed": (
         edited(
@@ -290,7 +302,11 @@ SKIPPED = {
         ),
         "it uses cosh",
     ),
-    "softmax": (with_basis(lambda m, x: (-((x[..., None] - m.grid) ** 2)).softmax(-1)), "softmax"),
+    "another softmax": (with_basis(lambda m, x: (-(x[..., None] - m.grid).abs()).softmax(-1)), "softmax"),
+    "distances between rows": (
+        edited(lambda m, x: torch.cdist(x, m.spline_linear.weight[:, :4]).exp()),
+        "operations: cdist, exp",
+    ),
     "vmap": (edited(lambda m, x: torch.vmap(functools.partial(own, m))(x)), "vmap"),
     "nearly a Gaussian": (with_basis(lambda m, x: (-((x[..., None] - m.grid).abs() ** 2.001)).exp()), "not written as"),
     "a Gaussian cut off far out": (
@@ -298,7 +314,7 @@ SKIPPED = {
         "not written as",
     ),
     "a sine that turns far out": (with_basis(lambda m, x: (x[..., None] + m.grid + 99).abs().sin()), "not written as"),
-    "trained centres": (changed(FastKANStandIn, lambda m: m.rbf.grid.requires_grad_()), "trained"),
+    "trained centres": (changed(FastKANStandIn, lambda m: m.rbf.grid.requires_grad_()), "parameters: rbf.grid"),
     "knots counted twice": (with_splines("at < knots", "at <= knots"), "not written as"),
     "a pruned child": (changed(FastKANStandIn, lambda m: prune.identity(m.spline_linear, "weight")), "hook"),
     "a patched forward": (changed(FastKANStandIn, lambda m: setattr(m, "forward", m.forward)), "replaced"),

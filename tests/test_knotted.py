@@ -12,7 +12,7 @@ from pukan_triton import back_ends
 from pukan_triton.back_ends import reference
 from pukan_triton.back_ends.protocol import PLAIN
 from pukan_triton.bases import BASES
-from pukan_triton.bases.knotted import WAVES, Bumps, Polynomials, Splines
+from pukan_triton.bases.knotted import SOFTMAX, WAVES, Bumps, Polynomials, Splines
 from pukan_triton.functional import table_of
 from pukan_triton.grid import Grid, GridTable
 
@@ -50,6 +50,18 @@ def test_evenly_spaced_bumps_are_the_grids(name, guard):
     table = GridTable(torch.cat([centres, torch.full_like(centres, 4 / 1.3)])[None], Bumps(BASES[name], guard), 5)
     grid = Grid.create(1, 5, name, 1.3, normalize=guard is not None, guard=guard or 0)
     torch.testing.assert_close(derivatives(table, x), derivatives(table_of(grid, 1, x), x))
+
+
+def test_a_softmax_is_torchs_however_far_away(backend, device):
+    (x, weight, *others), table, terms = knotted_problem(SOFTMAX, 40, 1, 2, 7, SECOND_ORDER, torch.float32, device)
+    x *= torch.logspace(0, 6, 40, device=device).unsqueeze(1)
+    points, (centres, rates) = x.double().requires_grad_(), table.values.double().chunk(2, 1)
+    expected = [(-(((points - centres) * rates) ** 2)).softmax(-1)]
+    for _ in range(2):
+        slopes = [torch.autograd.grad(y.sum(), points, create_graph=True)[0] for y in expected[-1].unbind(1)]
+        expected.append(torch.cat(slopes, 1))
+    torch.testing.assert_close(derivatives(table, points[:, 0], 2), torch.stack(expected))
+    assert_primitives_right(backend, (x, weight, *others), table, terms)
 
 
 @pytest.mark.parametrize("kind", [np.polynomial.Chebyshev, np.polynomial.Polynomial])

@@ -92,6 +92,24 @@ class Bumps(Knotted):
         return [phi[n] * rates**n if n else phi[0] for n in range(order + 1)]
 
 
+class Softmax(Knotted):
+    """Normalised Gaussian bumps with no guard, on the knots of `Bumps`, however far away x is.
+
+    Each bump is divided by the nearest one, so the total never underflows. That leaves a quadratic in the exponent.
+    """
+
+    family, normalize = "softmax", True
+
+    def derivatives(self, x: Tensor, knots: Tensor, count: int, order: int) -> list[Tensor]:
+        u = (x - knots[:, :count]) * knots[:, count:]
+        rates, nearest = knots[:, count:].expand_as(u), u.abs().argmin(-1, keepdim=True)
+        exponent, slope, curvature = (y.gather(-1, nearest) - y for y in (u * u, 2 * u * rates, 2 * rates * rates))
+        phi = [exponent.exp()]
+        for n in range(order):
+            phi.append(slope * phi[n] + n * curvature * phi[n - 1] if n else slope * phi[n])
+        return phi
+
+
 class Waves(Knotted):
     """sin(2π (frequency * x + phase)). A row of knots holds the frequencies and then the phases."""
 
@@ -131,4 +149,4 @@ class Polynomials(Knotted):
 
 # Kernels are cached by the object, so there is one for each kind.
 splines, bumps, polynomials = functools.cache(Splines), functools.cache(Bumps), functools.cache(Polynomials)
-WAVES = Waves("sinusoids")
+SOFTMAX, WAVES = Softmax("gaussian bumps in a softmax"), Waves("sinusoids")

@@ -74,7 +74,7 @@ def survey(
             entries = {other: entry for other, entry in entries.items() if other not in inner}
         reason = _obstacle(module) if plan.program else plan.note
         if not plan.has_run and module not in seen:
-            reason = "no input that was guessed from its sizes suits it; pass example_inputs"
+            reason = f"pass example_inputs: on an input guessed from its sizes, {plan.note}"
         entries[module] = Entry(modules[module], type(module).__name__, not reason, reason or plan.note, plan.error)
     return {module: entries[module] for module in modules if module in entries}
 
@@ -107,14 +107,16 @@ def _looks_like_a_kan(module: nn.Module) -> bool:
 
 
 def _best_plan(module: nn.Module, calls: Iterable[Call]) -> Any:
-    """That of the first call that the module's code accepts."""
+    """That of the first call that the module's code accepts; or else of the first of all, which is the likeliest."""
     from . import accelerated
 
+    refused = []
     for args, kwargs in calls:
         accelerated.forget(module)
         if (plan := accelerated.plan_for(module, accelerated.original_class(module), args, kwargs)).has_run:
-            break
-    return plan
+            return plan
+        refused.append(plan)
+    return refused[0]
 
 
 def _obstacle(module: nn.Module) -> str | None:

@@ -17,7 +17,7 @@ class KnottedPlace(NamedTuple):
     knots: tl.tensor  # pointers to each input's row
     lowest: tl.tensor  # for splines: the first that reaches x
     elsewhere: tl.tensor  # the value of those that do not
-    reaching: tuple  # the values of those that do, at order * (degree + 1) + spline
+    reaching: tuple  # the values of those that do, at order * (degree + 1) + spline. For a softmax, `nearest_bump`
 
 
 @triton.jit
@@ -34,6 +34,8 @@ def knotted_place(x, knots, K: tl.constexpr):
         lowest, reaching = cell - K.DEGREE, splines_around(x, knots, cell, K)
         if not K.FORGIVING:
             elsewhere = elsewhere + x * 0
+    elif K.NORMALIZE and not K.IS_BUMP:
+        reaching = nearest_bump(x, knots, K)
     return KnottedPlace(x, knots, lowest, elsewhere, reaching)
 
 
@@ -88,6 +90,30 @@ def bump(place, g, factor, PROFILE: tl.constexpr, K: tl.constexpr):
     if K.FORGIVING:
         rate = tl.where(u == 0, 0.0, rate)
     return times_gain(in_u, rate)
+
+
+@triton.jit
+def nearest_bump(x, knots, K: tl.constexpr):
+    """x's distance from it in widths, and its rate."""
+    nearest, its_rate = tl.full(x.shape, float("inf"), tl.float32), tl.zeros(x.shape, tl.float32)
+    for g in range(K.G):
+        rate = tl.load(knots + K.G + g)
+        u = (x - tl.load(knots + g)) * rate
+        is_nearer = tl.abs(u) < tl.abs(nearest)
+        nearest, its_rate = tl.where(is_nearer, u, nearest), tl.where(is_nearer, rate, its_rate)
+    return nearest, its_rate
+
+
+@triton.jit
+def softmax(place, g, factor, K: tl.constexpr):
+    nearest, its_rate = place.reaching
+    rate = tl.load(place.knots + K.G + g)
+    u = (place.t - tl.load(place.knots + g)) * rate
+    slope, curvature = 2 * (nearest * its_rate - u * rate), 2 * (its_rate - rate) * (its_rate + rate)
+    phi = (factor * tl.exp((tl.abs(nearest) - tl.abs(u)) * (tl.abs(nearest) + tl.abs(u))),)
+    for n in tl.static_range(K.ORDER):
+        phi = phi + (slope * phi[n] + n * curvature * phi[n - 1] if n > 0 else slope * phi[n],)
+    return phi
 
 
 @triton.jit

@@ -9,7 +9,8 @@ import torch
 
 from ...back_ends import reference
 from ...bases import BASES, Basis, Knotted
-from ...bases.knotted import WAVES, bumps
+from ...bases.gaussian import GAUSSIAN
+from ...bases.knotted import SOFTMAX, WAVES, bumps
 from ...grid.table import GridTable
 from . import graph
 from .graph import (
@@ -68,7 +69,7 @@ class _Line:
 
 
 def as_waves_or_bumps(candidate: Candidate) -> Expansion | None:
-    if not candidate.names <= ARITHMETIC | SMOOTH | _KEEPS_ORDER | {"sum"} or candidate.is_trained:
+    if not candidate.names <= ARITHMETIC | SMOOTH | _KEEPS_ORDER | {"sum", "softmax"} or candidate.is_trained:
         return None
     spread = candidate.region[0]
     if spread.size != candidate.node.size or not (place := feature_axis(candidate, spread)):
@@ -114,7 +115,9 @@ def _keeps_its_sign(node: Node) -> bool:
 def _bumps(candidate: Candidate, expansion: Any, centre: Any, slope: Any, rest: list[Node]) -> Expansion | None:
     """What follows the line is some profile, stretched by a constant. The stretch is found by measuring its width."""
     guard, bump = None, candidate.node
-    if totals := [step for step in rest if step.name == "sum"]:
+    if is_softmax := bump.name == "softmax":
+        bump = graph.call("exp", bump.operands[0])
+    elif totals := [step for step in rest if step.name == "sum"]:
         if bump.name != "div" or len(totals) > 1:
             return None
         numbers = [
@@ -131,13 +134,10 @@ def _bumps(candidate: Candidate, expansion: Any, centre: Any, slope: Any, rest: 
     if first_slope == 0 or not abs(own(0.0) - 1) < 1e-6:
         return None
     width = _half_width(own)
-    for profile in _PROFILES:
+    for profile in [GAUSSIAN] if is_softmax else _PROFILES:
         stretch = _profile_width(profile) / width
-        found = expansion(
-            bumps(profile, guard),
-            centre,
-            slope * (round(stretch) if abs(stretch - round(stretch)) < 1e-12 else stretch),
-        )
+        stretch = round(stretch) if abs(stretch - round(stretch)) < 1e-12 else stretch
+        found = expansion(SOFTMAX if is_softmax else bumps(profile, guard), centre, slope * stretch)
         centres, rates = candidate.knots(found).split(candidate.count, -1)
         points = [
             centres[..., g] + reach * (2 * candidate.uniform(found.frame) - 1) / rates[..., g]

@@ -33,7 +33,7 @@ SUMS = {"sum", "mean", "linear", "matmul", "einsum", "tensordot", "conv1d", "con
 FACTORIES = {"full", "ones", "zeros", "empty", "arange", "linspace", "tensor"}
 # Operations that are known to draw no random numbers and to change nothing, so that they can be dropped or put off.
 PURE = LAYOUT | ARITHMETIC | SMOOTH | JOINS | COMPARISONS | SELECTIONS | SUMS | FACTORIES
-PURE |= {"silu", "gelu", "relu", "detach", "index_select", "source", "constant", "ours"}
+PURE |= {"silu", "gelu", "relu", "softmax", "detach", "index_select", "source", "constant", "ours"}
 
 
 @dataclass(eq=False)

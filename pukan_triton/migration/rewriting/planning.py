@@ -23,12 +23,12 @@ from .loops import Roller
 from .objections import objection_to
 from .observing import Observer
 from .probing import Expansion
-from .recognising import Findings, findings
+from .recognising import Findings, findings, operations
 from .recording import Recorder
 from .slices import split_at_once
 from .state import State, Store
 
-_NO_BASIS = "no basis that is summed against a weight was found in its code"
+_NO_BASIS = "no features of each input that a weight sums were found among its operations"
 _LARGEST_TRIED = 65  # for a size of a probe
 
 
@@ -163,7 +163,8 @@ class _Planner:
         self.sizes = dict(zip(self.recorder.names.values(), chosen, strict=True))
 
     def _findings(self) -> Findings:
-        found = findings(self.recorder.nodes, self.sizes)
+        trained = {id(weight): name for name, weight in self.layer.named_parameters() if weight.requires_grad}
+        found = findings(self.recorder.nodes, self.sizes, trained)
         summed = {id(source.tensor) for source in found.weights}
         self.result.has_basis |= bool(found.reason or found.bases)
         self.result.weights |= {name for name, weight in self.layer.named_parameters() if id(weight) in summed}
@@ -186,7 +187,7 @@ class _Planner:
             if names is graph.JOINS and before > 1.5 * len(nodes):
                 self.result.note = f"no known basis, but its loop of {before} operations runs as {len(nodes)}"
                 return found
-        raise Unsupported(reason or found.reason or _NO_BASIS)
+        raise Unsupported(reason or found.reason or f"{_NO_BASIS}: {operations(nodes)}")
 
     def _rewrite(self, findings: Findings, outputs: Any, stores: list[Store], exposed: set[Node]) -> list[str]:
         """Fill in the programs, and return the variables that they take."""

@@ -37,8 +37,11 @@ class Findings(NamedTuple):
     weights: set[Node]  # the sources that either kind is summed against
 
 
-def findings(nodes: list[Node], sizes: dict[Any, int]) -> Findings:
-    """Only features that go on to a sum count. A module that just returns them is left to the one with their weight."""
+def findings(nodes: list[Node], sizes: dict[Any, int], trained: dict[int, str]) -> Findings:
+    """Only features that go on to a sum count. A module that just returns them is left to the one with their weight.
+
+    `trained` names the layer's trained tensors, by id.
+    """
     found, inside, unknown = [], set(), []
     sums = [node for node in nodes if node.name in SUMS and not (node.name == "sum" and node.argument(2, "keepdim"))]
     first_sums: dict[Node, Node] = {}
@@ -57,14 +60,22 @@ def findings(nodes: list[Node], sizes: dict[Any, int]) -> Findings:
     either: list[Expansion | Candidate] = [*found, *unknown]
     weights = {source for basis in either for source in first_sums[basis.node].sources - basis.z.sources}
     unknown.sort(key=lambda candidate: candidate.is_trained)  # features times their weight look like trained ones
-    return Findings(found, _why_not(unknown[0]) if unknown else None, weights)
+    return Findings(found, _why_not(unknown[0], trained) if unknown else None, weights)
 
 
-def _why_not(candidate: Candidate) -> str:
+def _why_not(candidate: Candidate, trained: dict[int, str]) -> str:
     if candidate.is_trained:
-        return "its features have trained parameters, such as centres, widths or frequencies"
-    steps = ", ".join(sorted(candidate.names - LAYOUT - {"getitem", "with_item"}))
+        held = {id(source.tensor) for operand in candidate.fixed for source in operand.sources}
+        names = ", ".join(name for key, name in trained.items() if key in held)
+        return f"its features have trained parameters: {names or 'tensors from outside it'}"
+    steps = operations(candidate.region)
     return f"its basis is not written as B-splines, polynomials, sinusoids or bumps of a known form; it uses {steps}"
+
+
+def operations(nodes: list[Node]) -> str:
+    """The names of those that compute something from the inputs."""
+    names = {node.name for node in nodes if node.varies} - LAYOUT - {"source", "item", "getitem", "with_item"}
+    return ", ".join(sorted(names)) or "none"
 
 
 def candidates(nodes: list[Node], sizes: dict[Any, int]) -> Iterator[Candidate]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -55,7 +55,9 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with self.observer.switched(on=False):
             try:
-                return self._record(function, *mapped(self.fake_of, (args, kwargs or {})))
+                result = self._record(function, *mapped(self.fake_of, (args, kwargs or {})))
+                # `self.weight = self.weight.to(device)` needs the real parameter back.
+                return args[0] if args and result is self._fakes.get(id(args[0]), self) else result
             except (DataDependentOutputException, DynamicOutputShapeException):
                 refusal = Unsupported("its code depends on the values in a tensor")
             except Unsupported as error:
@@ -127,7 +129,9 @@ class Recorder(TorchFunctionMode):
         results = leaves(result, Tensor)
         if not results and not written:
             self.reads_requires_grad |= name == "requires_grad"
-            if tensors and name not in _FACTS:
+            # Setting an attribute to a parameter checks that it has no history.
+            is_fact = name in _FACTS or (name == "grad_fn" and isinstance(self.node_of(args[0]).tensor, nn.Parameter))
+            if tensors and not is_fact:
                 raise Unsupported(f"its code uses a tensor's {name}")
             return result
 

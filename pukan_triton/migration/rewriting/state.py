@@ -172,7 +172,7 @@ class State:
             self.require(hooks if has_hooks else f"not ({hooks})")
             if has_hooks:
                 raise Unsupported(f"its {type(module).__name__} has a hook, or there are global hooks")
-        for entries in (vars(module), module._buffers):
+        for entries in (vars(module), module._buffers, module._parameters):
             self._keep_entries(entries, "", module=variable)
         for registry in _REGISTRIES:
             if entries := getattr(module, registry):
