@@ -261,6 +261,7 @@ def test_bad_data_are_named_and_the_model_is_untouched():
         ((x[:0], y[:0]), {}, "at least one row"),
         ((x, np.array(["a"] * 50)), {}, "y must be .* of numbers"),
         ((x, 1e9 + y.double()), {}, "varies too little for torch.float32"),
+        ((1.7e9 + 200 * x.double(), y), {}, "x varies too little for torch.float32"),
         ((x, y), {"validation": (spoilt, y)}, "validation x has NaN"),
         ((x, y), {"validation": 1.5}, "validation must be"),
         ((x, y), {"seconds": -1}, "seconds"),
@@ -328,6 +329,12 @@ def test_a_condition_counts_by_its_mean_square(balance, expected):
     conditions = [(x, lambda model, x: model(x)), (x[:2], lambda model, x: 3 * (model(x) - 1))]
     solve(model, conditions, steps=20, balance=balance, **QUIET)
     assert model(x[:1]).item() == pytest.approx(expected, abs=1e-3)
+
+
+def test_the_error_of_balanced_conditions_is_their_plain_rms():
+    model, x = PUKAN([1, 1], 4), torch.rand(30, 1)
+    history = solve(model, [(x, lambda model, x: 1e3 * (model(x) - torch.sin(9 * x)))], steps=5, **QUIET)
+    assert history.kept.error == pytest.approx(1e3 * (model(x) - torch.sin(9 * x)).square().mean().sqrt().item(), 1e-3)
 
 
 def test_bad_conditions_are_named():

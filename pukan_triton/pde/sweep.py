@@ -71,7 +71,7 @@ def derivatives(
         `hessian=True` adds `hessian` (N, O, d, d), and `laplacian` by itself leaves `second` out.
     """
     if not isinstance(x, Tensor) or not x.is_floating_point():
-        raise TypeError(f"x must be a floating-point tensor; got {getattr(x, 'dtype', type(x).__name__)}")
+        raise TypeError(f"x must be a floating-point tensor; got {x.dtype if torch.is_tensor(x) else type(x).__name__}")
     if x.dim() != 2 or x.shape[1] == 0:
         raise ValueError(f"x must have shape (points, inputs); got {tuple(x.shape)}")
     steps, d = _steps(model), modes.fixed(x.shape[1])

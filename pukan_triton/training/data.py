@@ -37,7 +37,7 @@ def first_parameter(model: nn.Module) -> Tensor:
 def checked_rows(name: str, data: Any, like: Tensor) -> Tensor:
     """As a matrix or more, with the dtype and device of `like`."""
     try:
-        rows = as_tensor(data)
+        given = rows = as_tensor(data)
     except TypeError as error:
         raise TypeError(name + str(error).removeprefix("x")) from None
     if rows.is_complex():
@@ -47,6 +47,10 @@ def checked_rows(name: str, data: Any, like: Tensor) -> Tensor:
     rows = rows.detach().to(like.dtype).to(like.device)
     rows = rows.clone() if rows.is_inference() else rows
     check_finite(name, rows)
+    if given.itemsize > rows.itemsize:
+        exact = on_host(given)
+        if ((on_host(rows) - exact).norm(dim=0) > 0.01 * spread(exact) * len(rows) ** 0.5).any():
+            raise ValueError(f"{name} varies too little for {rows.dtype}: subtract its mean, or call model.double()")
     return rows.unsqueeze(1) if rows.dim() == 1 else rows
 
 
@@ -57,10 +61,7 @@ def check_finite(name: str, rows: Tensor) -> None:
 
 def checked_table(model: nn.Module, x: Any, y: Any, prefix: str = "") -> Table:
     like = first_parameter(model)
-    given, x, y = y, checked_rows(f"{prefix}x", x, like), checked_rows(f"{prefix}y", y, like)
-    exact = on_host(as_tensor(given)).reshape(y.shape)
-    if ((on_host(y) - exact).norm(dim=0) > 0.01 * spread(exact) * len(y) ** 0.5).any():
-        raise ValueError(f"{prefix}y varies too little for {y.dtype}: subtract its mean, or call model.double()")
+    x, y = checked_rows(f"{prefix}x", x, like), checked_rows(f"{prefix}y", y, like)
     if len(x) != len(y):
         raise ValueError(
             f"{prefix}x has shape {tuple(x.shape)} and y {tuple(y.shape)}, but they need equally many rows"

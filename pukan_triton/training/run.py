@@ -137,7 +137,7 @@ class _Run:
             patience = 2 if is_pressed else max(_PATIENCE, len(errors) // 2)
             stalled = not moved or not min(errors[-patience:]) < 0.9 * min(errors[:-patience], default=math.inf)
             if points < most_points and not (stalled and is_pressed):
-                if stalled or self.history[-1].error > 1.15 * self.error(mean_squares(self.model, conditions)):
+                if stalled or self.error(self.latest.squares) > 1.15 * self.error(mean_squares(self.model, conditions)):
                     points = min(2 * points, most_points)
                     del errors[: -_PATIENCE // 2]
             elif stalled:
@@ -152,7 +152,7 @@ class _Run:
             self.marquardt.match_scale(self.sample)
         sizes = {p: steps.usual_size(p) for p in self.parameters} | self.marquardt.step_sizes(self.sample)
         adam = Adam(self.model, sizes, self.marquardt.weights)
-        rate = _FIRST_RATE * (1 if from_scratch else min(1, self.history.kept.error))
+        rate = _FIRST_RATE * (1 if from_scratch else min(1, self.error(self.best.squares)))
         least, setbacks = math.inf, 0
         while setbacks < 5 * _SETBACKS and self.goes_on():
             fading = min(1, 3 * (1 - self.budget.spent(self.history)))
@@ -189,16 +189,19 @@ class _Run:
         squares, validation = mean_squares(self.model, first_points(self.task.training, WATCHED_POINTS)), None
         if self.task.validation:
             validation = _root_mean(mean_squares(self.model, first_points(self.task.validation, WATCHED_POINTS)))
-        step = Step(self.budget.elapsed(), self.error(squares), validation, method)
-        now = _Snapshot([p.detach().clone() for p in self.parameters], squares, step, self.marquardt.damping)
+        step = Step(self.budget.elapsed(), _root_mean(squares), validation, method)
+        self.latest = now = _Snapshot(
+            [p.detach().clone() for p in self.parameters], squares, step, self.marquardt.damping
+        )
         if not self.history or self.score(now) < self.margin * self.score(self.best):
             self.best, self.margin = now, max(self.margin, 1)
         self.history.append(step)
-        self.bar.set_postfix_str(f"error {self.score(self.best):.2e}", refresh=False)
+        self.bar.set_postfix_str(f"error {self.best.step.validation or self.best.step.error:.2e}", refresh=False)
         self.bar.update(len(self.history) > 1)
         return self.score(now)
 
     def error(self, squares: Tensor) -> float:
+        """With the columns' weights, which the history leaves out."""
         return _root_mean(squares * self.marquardt.weights)
 
     def score(self, snapshot: _Snapshot) -> float:
