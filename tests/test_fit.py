@@ -337,6 +337,11 @@ def test_the_error_of_balanced_conditions_is_their_plain_rms():
     assert history.kept.error == pytest.approx(1e3 * (model(x) - torch.sin(9 * x)).square().mean().sqrt().item(), 1e-3)
 
 
+def test_a_float64_column_that_is_constant_but_for_rounding_is_accepted():
+    x = np.stack([np.linspace(0, 1, 30), 0.1 * (1 + 1e-15 * np.arange(30))], 1)
+    assert fit(PUKAN([2, 1]), x, x[:, 0], steps=3, **QUIET).kept.error < 0.05
+
+
 def test_bad_conditions_are_named():
     model, x = PUKAN([2, 1]), torch.rand(30, 2)
     good, spoilt = (x, lambda model, x: model(x)), x.clone()

@@ -48,10 +48,15 @@ def checked_rows(name: str, data: Any, like: Tensor) -> Tensor:
     rows = rows.clone() if rows.is_inference() else rows
     check_finite(name, rows)
     if given.itemsize > rows.itemsize:
-        exact = on_host(given)
-        if ((on_host(rows) - exact).norm(dim=0) > 0.01 * spread(exact) * len(rows) ** 0.5).any():
-            raise ValueError(f"{name} varies too little for {rows.dtype}: subtract its mean, or call model.double()")
+        _check_rounding(name, on_host(given), rows)
     return rows.unsqueeze(1) if rows.dim() == 1 else rows
+
+
+def _check_rounding(name: str, exact: Tensor, rounded: Tensor) -> None:
+    error, variation = (on_host(rounded) - exact).square().mean(0).sqrt(), spread(exact)
+    is_constant = variation < 1e-13 * exact.abs().amax(0)  # but for float64's own rounding
+    if ((error > 0.01 * variation) & ~is_constant).any():
+        raise ValueError(f"{name} varies too little for {rounded.dtype}: subtract its mean, or call model.double()")
 
 
 def check_finite(name: str, rows: Tensor) -> None:

@@ -190,9 +190,8 @@ class _Run:
         if self.task.validation:
             validation = _root_mean(mean_squares(self.model, first_points(self.task.validation, WATCHED_POINTS)))
         step = Step(self.budget.elapsed(), _root_mean(squares), validation, method)
-        self.latest = now = _Snapshot(
-            [p.detach().clone() for p in self.parameters], squares, step, self.marquardt.damping
-        )
+        values = [parameter.detach().clone() for parameter in self.parameters]
+        self.latest = now = _Snapshot(values, squares, step, self.marquardt.damping)
         if not self.history or self.score(now) < self.margin * self.score(self.best):
             self.best, self.margin = now, max(self.margin, 1)
         self.history.append(step)
