@@ -11,6 +11,7 @@ from ..layer import PUKANLayer
 from ..network import PUKAN
 from ..training.data import checked_rows
 from .plotting import new_figure
+from .pruned import columns_read
 from .strengths import edge_strengths, layer_inputs
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_CURVES, _MOST_LINES = 30, 1000  # in one layer; the strongest edges get them
+_MOST_LABELS = 40  # in one row of nodes
 _ROWS = 1024  # on which strengths are measured
 _PANEL, _PITCH, _STOREY = 0.5, 0.6, 2.0  # inches: a curve's square, from one to the next, and between rows of nodes
 
@@ -46,12 +48,15 @@ def plot_network(model: PUKAN, x: Any = None) -> "Figure":
     for depth, (layer, inputs) in enumerate(layer_inputs(model, rows)):
         _draw_layer(axes, layer, inputs, on_host(strengths[depth]).numpy(), width, _STOREY * depth)
 
-    columns = model.inputs.tolist() if hasattr(model, "inputs") else range(first.in_features)  # type: ignore[operator]
-    top = _STOREY * len(strengths)
-    for letter, indices, height in (("x", columns, -0.25), ("y", range(len(strengths[-1])), top + 0.25)):
-        for index, place in list(zip(indices, _places(len(indices), width), strict=True))[:: 1 + len(indices) // 40]:
-            axes.text(place, height, f"{letter}{index}", ha="center", va="center")
+    _label(axes, [f"x{column}" for column in columns_read(model)], width, -0.25)
+    _label(axes, [f"y{output}" for output in range(model.widths[-1])], width, _STOREY * len(strengths) + 0.25)
     return figure
+
+
+def _label(axes: "Axes", names: list[str], width: float, height: float) -> None:
+    step = 1 + len(names) // _MOST_LABELS
+    for name, place in zip(names[::step], _places(len(names), width)[::step], strict=True):
+        axes.text(place, height, name, ha="center", va="center")
 
 
 def _spread_over(layer: PUKANLayer) -> Tensor:

@@ -1,7 +1,7 @@
 """A smaller network with the same error."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from .. import modes
-from ..grid.ranges import as_tensor
 from ..layer import PUKANLayer
 from ..network import PUKAN
 from ..training import data
@@ -18,42 +17,11 @@ from ..training.conditions import mean_squares
 from ..training.data import Table
 from ..training.history import Budget
 from ..training.run import train
+from .pruned import PrunedPUKAN, columns_read  # older pickles look for the class here
 from .strengths import edge_strengths, layer_inputs
 
 _SLACK = 1.05  # the error may grow by this factor, which chance alone can cause
 _STEPS = 40  # of one refit
-
-
-class PrunedPUKAN(PUKAN):
-    """A `PUKAN` that reads only the columns `inputs` of x. It takes rows of the original width, or those columns alone.
-
-    Args:
-        layers: the network's, of which the first has one input for each of `inputs`.
-        inputs: the columns that are used.
-        original_width: the number of columns that x has.
-    """
-
-    inputs: Tensor
-
-    def __init__(self, layers: Sequence[PUKANLayer], inputs: Sequence[int], original_width: int) -> None:
-        nn.Module.__init__(self)
-        self.layers, self.original_width = nn.ModuleList(layers), original_width
-        # With every column used, checkpoints are those of a plain PUKAN.
-        columns = torch.tensor(inputs, device=layers[0].weight.device)
-        self.register_buffer("inputs", columns, persistent=len(inputs) < original_width)
-
-    def used_columns(self, x: Any) -> Any:
-        is_whole = getattr(x, "shape", ())[-1:] == (self.original_width,)
-        return x[..., self.inputs.to(x.device)] if is_whole and len(self.inputs) < self.original_width else x
-
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(self.used_columns(x))
-
-    def fit_domain(self, x: Any) -> PUKAN:
-        return super().fit_domain(self.used_columns(as_tensor(x)))
-
-    def refine(self, num_centers: int, x: Tensor | None = None, *, tolerance: float = 1e-2) -> PUKAN:
-        return super().refine(num_centers, None if x is None else self.used_columns(as_tensor(x)), tolerance=tolerance)
 
 
 @torch.inference_mode(False)
@@ -107,9 +75,8 @@ def refit(model: nn.Module, training: Table, held_out: Table, goal: float = 0.0,
 
 
 def _copy(model: PUKAN) -> PrunedPUKAN:
-    width = getattr(model, "original_width", model._layers[0].in_features)
-    inputs = model.inputs.tolist() if isinstance(model, PrunedPUKAN) else range(width)
-    return PrunedPUKAN(copy.deepcopy(model._layers), inputs, width)
+    width = model.original_width if isinstance(model, PrunedPUKAN) else model.widths[0]
+    return PrunedPUKAN(copy.deepcopy(model._layers), columns_read(model), width)
 
 
 @torch.no_grad()
@@ -141,7 +108,9 @@ def pruned(model: PUKAN, training: Table, held_out: Table, tolerance: float, bar
         before = small.widths
         for depth in range(len(small.layers)):
             strengths = edge_strengths(small, sample)[depth].sum(0)
-            count = len(strengths) // 2 if depth else int((strengths < 0.1 * strengths.mean()).sum()) or 1
+            # Try half of the hidden nodes at once, but of the inputs only the weak ones. Halve that on each failure.
+            weak = int((strengths < 0.1 * strengths.mean()).sum())
+            count = len(strengths) // 2 if depth else max(weak, 1)
             while 0 < count < small.widths[depth]:
                 smaller = first_that_holds(_candidates(small, depth, count, sample))
                 small = smaller or small

@@ -7,13 +7,14 @@ from torch import Tensor
 
 from ..layer import PUKANLayer
 from ..network import PUKAN
+from .pruned import PrunedPUKAN
 
 _CHUNK = 2**22  # edge values held at a time
 
 
 def layer_inputs(model: PUKAN, x: Tensor) -> Iterator[tuple[PUKANLayer, Tensor]]:
     """Each layer with what it receives, without gradients."""
-    x = model.used_columns(x) if hasattr(model, "inputs") else x  # type: ignore[operator]
+    x = model.used_columns(x) if isinstance(model, PrunedPUKAN) else x
     for layer in model._layers:
         yield layer, x
         with torch.no_grad():

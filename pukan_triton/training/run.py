@@ -25,6 +25,7 @@ _BALANCED_AT = (0, 2, 4, 8, 16)  # steps
 _PATIENCE = 12  # steps without a gain of a tenth, which end an attempt
 _CLOSING_STEPS = 2
 _FIRST_RATE, _SETBACKS = 0.02, 4  # Adam's rate falls to a third after so many steps in a row with no gain
+_MOST_FALLS = 5  # of that rate, which end the run
 
 
 class Task(NamedTuple):
@@ -153,15 +154,17 @@ class _Run:
         sizes = {p: steps.usual_size(p) for p in self.parameters} | self.marquardt.step_sizes(self.sample)
         adam = Adam(self.model, sizes, self.marquardt.weights)
         rate = _FIRST_RATE * (1 if from_scratch else min(1, self.error(self.best.squares)))
-        least, setbacks = math.inf, 0
-        while setbacks < 5 * _SETBACKS and self.goes_on():
+        least, setbacks, falls = math.inf, 0, 0
+        while falls < _MOST_FALLS and self.goes_on():
             fading = min(1, 3 * (1 - self.budget.spent(self.history)))
-            adam.step(self.task.training, rate * fading / 3 ** (setbacks // _SETBACKS))
+            adam.step(self.task.training, rate * fading / 3**falls)
             error = self.record("Adam")
             if error < 0.995 * least:
-                least, setbacks = error, setbacks - setbacks % _SETBACKS
+                least, setbacks = error, 0
             else:
                 setbacks += 1
+            if setbacks == _SETBACKS:
+                setbacks, falls = 0, falls + 1
 
     def close(self) -> None:
         """Learn from the held-out rows too, until they are fitted about as well as the others."""

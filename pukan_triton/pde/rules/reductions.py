@@ -125,9 +125,8 @@ def _layer_norm(
 def _batch_norm(op: Callable, x: Jet, mean: Tensor, variance: Tensor, **settings: Any) -> Jet:
     if settings.get("training") or any(isinstance(setting, Jet) for setting in settings.values()):
         raise NoRule
-    gain = (variance + settings.get("eps", 1e-5)).rsqrt() * (
-        1 if settings.get("weight") is None else settings["weight"]
-    )
+    gain, weight = (variance + settings.get("eps", 1e-5)).rsqrt(), settings.get("weight")
+    gain = gain if weight is None else gain * weight
     return chain(x, op(x.value, mean, variance, **settings), gain.view(-1, *[1] * (len(x.rows) - 2)))
 
 

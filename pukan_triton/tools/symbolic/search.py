@@ -14,7 +14,8 @@ from tqdm import tqdm
 
 from ...fitting.least_squares import on_host
 from ...training.data import Table, spread
-from ..pruning import PrunedPUKAN, refit
+from ..pruned import PrunedPUKAN
+from ..pruning import refit
 from . import constants, curves, shapes
 from .constants import Data, Polished
 from .curves import Curve, Function

@@ -11,7 +11,8 @@ from ...fitting.least_squares import on_host
 from ...layer import PUKANLayer
 from ...network import PUKAN
 from ...training.data import Table
-from ..pruning import PrunedPUKAN, refit
+from ..pruned import PrunedPUKAN
+from ..pruning import refit
 from ..strengths import edge_strengths, layer_inputs
 
 
