@@ -46,6 +46,7 @@ def random_timings(draw: random.Random, lanes: int) -> Iterator[Timings]:
                     times[way] = kernel_time(lambda: fused.gradients(x, weight, s, v, grid, terms, wanted)) / inputs
                 else:
                     times[way] = kernel_time(lambda: fused.forward(x, weight, s, grid, terms)) / inputs
+        plans.plan.cache_clear()
         yield job, times
 
 

@@ -1,16 +1,18 @@
 """The benchmark's own checks, and pytest-benchmark timings: `pytest tests/test_bench.py --benchmark-enable`."""
 
 import json
+import random
 import sys
 from functools import partial
 
 import pytest
 import torch
 
-from bench import derivative_races, races, report
+from bench import derivative_races, races, report, route_costs
 from bench.measure import Contestant, Race, measure
 from bench.paper import __main__ as paper
 from bench.paper.experiments import Setup, Sweep
+from pukan_triton.back_ends.native import costs
 from pukan_triton.bases import BASES
 
 CPU = torch.device("cpu")
@@ -35,15 +37,29 @@ HEATS = {
     "laplacian": partial(derivative_races.laplacian_races, 3),
     **{equation: partial(derivative_races.order_races, equation) for equation in ("KdV", "beam")},
     "transforms": derivative_races.transform_races,
+    "network": lambda rows, settings: races.network_races(rows, [2, 3, 1], 5, settings),
+    "branch": lambda rows, settings: races.branch_races("small", races.Shape(rows, 3, 4, 9), settings),
 }
 
 
 @pytest.mark.parametrize("name", HEATS)
-def test_the_ways_to_a_derivative_agree(name, tmp_path):
+def test_contestants_agree_and_are_reported(name, tmp_path):
     for race in HEATS[name](20, races.Settings(CPU, compile=False)):
         assert len(records := measure(race, CPU, 0)) == len(race.contestants)
     report.save(tmp_path / "run", report.environment(CPU), records)
     assert race.case in (tmp_path / "run.md").read_text()
+
+
+def test_fitting_finds_the_prices_behind_made_up_times():
+    draw = random.Random(0)
+    timings = [timing for _ in range(12) for timing in route_costs.random_timings(draw, 8)]
+    made_up = [(job, {way: costs.cost(job, way) for way in times}) for job, times in timings]
+    prices = route_costs.fitted_prices(made_up)
+    for job, times in made_up:
+        way = min(times, key=times.get)
+        work = costs.work(job, way)
+        fitted = sum(price * work[name] for name, price in prices[costs.price_list(job, way)].items())
+        assert fitted == pytest.approx(times[way], rel=0.05)  # prices are rounded to two digits
 
 
 @pytest.mark.parametrize("name", ["paper", "pde"])
