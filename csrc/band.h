@@ -59,17 +59,20 @@ class BandBlock {
   void set_polynomials(Index i, Range outputs, Range cells, Index order) const {
     for (Index cell = cells.begin; cell < cells.end; ++cell) {
       const Matrix<T> weight = weight_.from(i * G + first_centre(plan_, cell), outputs.begin);
-      apply_fit(plan_.pieces.by_power, order, cell, plan_.pieces.powers, weight, polynomials(cell), outputs, false);
+      apply(fit(plan_.pieces.by_power, order, cell, plan_.pieces.span), plan_.pieces.powers, weight, polynomials(cell),
+            outputs, false);
     }
   }
 
-  // to = the fit × from, or += if `add`, for a fit of that many rows.
-  void apply_fit(const void* fits, Index order, Index cell, Index rows, Matrix<const T> from, Matrix<T> to,
-                 Range outputs, bool add) const {
-    const Index size = plan_.pieces.powers * plan_.pieces.span,
-                columns = plan_.pieces.powers + plan_.pieces.span - rows;
-    const T* fit = static_cast<const T*>(fits) + (order * plan_.pieces.cells + cell) * size;
-    sum_rows<T>({fit, columns}, to, rows, columns, outputs.size(), add,
+  // One cell's, from either of the layouts in `Pieces`.
+  Matrix<const T> fit(const void* fits, Index order, Index cell, Index columns) const {
+    const Index size = plan_.pieces.powers * plan_.pieces.span;
+    return {static_cast<const T*>(fits) + (order * plan_.pieces.cells + cell) * size, columns};
+  }
+
+  // to = fit × from, or += if `add`, for a fit of that many rows.
+  static void apply(Matrix<const T> fit, Index rows, Matrix<const T> from, Matrix<T> to, Range outputs, bool add) {
+    sum_rows<T>(fit, to, rows, fit.pitch, outputs.size(), add,
                 [from](auto strip, Index r, int j) { return strip.at(from[r], j); });
   }
 
@@ -160,6 +163,7 @@ class BandGradients : public BandBlock<T> {
     v_from_ = tile_.rows.begin;
     tile_.zero_input_grads();
     const bool for_x = tile_.tensors.dx, for_s = tile_.tensors.ds;
+    const Range needed{orders_.begin + (for_s ? 0 : 1), orders_.end + (for_x ? 1 : 0)};  // dx is one order up
     const auto unsorted = [&, all = Range{0, this->width_}](Index i, Located<T> rows, auto table) {
       if (for_x) {
         this->set_polynomials(i, all, rows.used, 1);
@@ -171,7 +175,7 @@ class BandGradients : public BandBlock<T> {
       add_from_moments(i, all, rows.used, 0);
     };
     this->for_rows(unsorted, [&](Index i, Range outputs, const Run<T>& run) {
-      for (Index order = orders_.begin + !for_s; weight_.data && order < orders_.end + for_x; ++order) {
+      for (Index order = needed.begin; weight_.data && order < needed.end; ++order) {
         add_input_grads(i, outputs, run, order);
       }
       for (Index order = orders_.begin; dweight_.data && order < orders_.end; ++order) {
@@ -244,8 +248,8 @@ class BandGradients : public BandBlock<T> {
   void add_from_moments(Index i, Range outputs, Range cells, Index order) const {
     for (Index cell = cells.begin; cell < cells.end; ++cell) {
       const Matrix<T> dweight = dweight_.from(i * G + first_centre(plan_, cell), outputs.begin);
-      this->apply_fit(plan_.pieces.by_centre, order, cell, plan_.pieces.span, this->polynomials(cell), dweight, outputs,
-                      true);
+      const Matrix<const T> fit = this->fit(plan_.pieces.by_centre, order, cell, plan_.pieces.powers);
+      this->apply(fit, plan_.pieces.span, this->polynomials(cell), dweight, outputs, true);
     }
   }
 

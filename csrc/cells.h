@@ -69,7 +69,7 @@ struct CellTable {
       const T u = rows.u[r], base = kIsPaired ? u * u : u;
       Vec<T, kStepBytes> terms[S::kVectors];
       PUKAN_UNROLL for (int j = 0; j < S::kVectors; ++j) terms[j] = load<T, kStepBytes>(v[r] + j * kStepLanes);
-      if constexpr (kIsPaired) {
+      if constexpr (kIsPaired) {  // v u and v, side by side
         const auto halves = [](int lane) { return lane < kWidth ? lane : lane - kWidth + kStep; };
         terms[0] = shuffled(terms[0] * u, terms[0], halves, std::make_integer_sequence<int, kStep>());
       }

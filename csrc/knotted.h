@@ -100,7 +100,7 @@ void sweep_splines(const Plan& plan, const T* knots, Points<T> points, Features<
       Vec<T> phi = {}, slope = {};
       PUKAN_UNROLL for (int step = 0; step < Degree; ++step) {
         const Vec<T> inverse = splat(inverse_span[step][end]);
-        const Vec<T> share = step ? phi * inverse : (past[1] >= 0) & (past[0] < 0) ? inverse : Vec<T>{};
+        const Vec<T> share = step ? phi * inverse : ((past[1] >= 0) & (past[0] < 0)) ? inverse : Vec<T>{};
         phi = past[step + 2] * earlier_share[step] - past[0] * share;
         slope = earlier_share[step] - share;
         earlier_share[step] = share;

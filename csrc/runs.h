@@ -46,15 +46,15 @@ class Runs {
     const Domain<T> domain = plan_.knots ? Domain<T>() : tile_.domain(i);
     Vec<T> lowest = splat(cells), highest = splat<T>(-1), strays = {};
     for (Index r = 0; r < count; r += kLanes<T>) {
-      const Vec<T> at = load(x + r), t = domain.position(at, last), start = cell_of<T>(t, last, margin + 2);
-      const Vec<T> cell = start + margin;
+      const Vec<T> at = load(x + r), t = domain.position(at, last);
+      const Vec<T> start = cell_of<T>(t, last, margin + 2), cell = start + margin;  // far rows end up past the margin
       const Vec<T> reached = plan_.knots ? lowest_spline(plan_, tile_.knots(i), at) : t - (T(window) / 2 - 1);
       const Vec<T> first = floor<T>(reached > 0 ? clamp<T>(reached, 0, last + 1 - window) : Vec<T>{});  // NaN gets 0
       const auto is_in_cell = (cell >= 0) & (cell < cells);
       const Vec<T> key = is_in_cell ? cell : cells + first;
       store(values + r, is_in_cell ? t - start - T(0.5) : at);
       store_integers<T>(keys + r, key);
-      lowest = key < lowest ? key : lowest, highest = is_in_cell & (key > highest) ? key : highest;
+      lowest = key < lowest ? key : lowest, highest = (is_in_cell & (key > highest)) ? key : highest;
       strays = is_in_cell ? strays : splat<T>(1);
     }
     Range used{pieces_.cells, 0};
@@ -78,7 +78,7 @@ class Runs {
       body(Run<T>{rows + begin, ends[key] - begin, first_centre(plan_, key), key, pieces_.powers, 0, powers_});
     }
     Range{begin, count}.split(tile_.most.evaluated, [&](Range batch) {
-      T* const first = values_[0];
+      T* const first = values_[0];  // the unsorted values are no longer needed
       for (Index r = batch.begin, own = key; r < batch.end; ++own) {
         for (; r < std::min<Index>(ends[own], batch.end); ++r) first[r - batch.begin] = own - pieces_.cells;
       }

@@ -76,12 +76,18 @@ PUKAN_INLINE Vec<T> splat(T value) {
 // These two keep NaN.
 template <class T>
 PUKAN_INLINE Vec<T> at_least(Vec<T> x, T low) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) return _mm256_max_ps(splat(low), x);  // GCC would compare and blend
+#endif
   return low > x ? splat(low) : x;
 }
 
 template <class T>
 PUKAN_INLINE Vec<T> clamp(Vec<T> x, T low, T high) {
   x = at_least(x, low);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) return _mm256_min_ps(splat(high), x);
+#endif
   return high < x ? splat(high) : x;
 }
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import back_ends, modes, ops
+from .back_ends.protocol import layers_of
 from .bases import BASES
 from .grid import Domain, Grid, GridTable, table
 
@@ -40,11 +41,13 @@ def stacked(x: Tensor, grids: Sequence[GridTable], parameters: Sequence[Any], ba
     """
     if (y := ops.apply_stack(x, grids, parameters, backend)) is not None:
         return y
-    for place, grid in enumerate(grids):
-        weight, base_weight, bias = parameters[3 * place : 3 * place + 3]
-        edges = functools.partial(ops.apply, weight=weight, grid=grid, backend=backend)
-        x = formula(x, None, edges, F.silu, base_weight, bias)
-    return x
+    if len(grids) > 1:
+        for layer in layers_of(grids, parameters):
+            x = stacked(x, [layer.grid], layer[1:], backend)
+        return x
+    weight, base_weight, bias = parameters
+    edges = functools.partial(ops.apply, weight=weight, grid=grids[0], backend=backend)
+    return formula(x, None, edges, F.silu, base_weight, bias)
 
 
 def pukan(

@@ -250,6 +250,11 @@ def runs_only_forward(module: nn.Module) -> bool:
     return not has_hooks(module) and "forward" not in module.__dict__ and module._compiled_call_impl is None
 
 
+def has_saved_tensor_hooks() -> bool:
+    """As under activation checkpointing and `save_on_cpu`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def may_be_in_custom_function() -> bool:
     """Whether the `forward` of an autograd Function may be running. Unlike `no_grad`, it turns forward-mode AD off."""
     return not (torch.is_grad_enabled() if torch.compiler.is_dynamo_compiling() else torch._C._is_fwd_grad_enabled())

@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 from . import hosts, modes, ops, starts
 from .fitting.refining import refined
 from .functional import stacked
-from .grid import Domain
+from .grid import Domain, GridTable
 from .grid.settings import checked_count
 from .layer import PUKANLayer
 from .ops.dispatch import MAX_FEATURES
@@ -129,21 +129,29 @@ class PUKAN(nn.Module):
 
 def _through(layers: Any, x: Tensor) -> Tensor:
     """Call the layers in turn. Where nothing could tell the difference, they run as one autograd node."""
-    if type(x) is Tensor and modes.current() == "eager":
-        grids, parameters, first = [], [], None
-        for layer in layers:
-            is_stock = type(layer) is PUKANLayer and modes.runs_only_forward(layer)
-            if not (is_stock and (own := layer._stackable_parameters())):
-                break
-            parameters += own
-            if first is None:
-                first = layer
-                continue
-            grids.append(layer.table_for_call())
-            if layer._watching or layer.backend != first.backend:  # a layer that watches has to see its input
-                break
-        else:
-            return x if first is None else stacked(x, [first.table_for_call(x), *grids], parameters, first.backend)
+    if type(x) is Tensor and modes.current() == "eager" and (joined := _joined(layers)):
+        first, later_grids, parameters = joined
+        return stacked(x, [first.table_for_call(x), *later_grids], parameters, first.backend)
     for layer in layers:
         x = layer(x)
     return x
+
+
+_STOCK_FORWARD = PUKANLayer.forward
+
+
+def _joined(layers: Any) -> tuple[PUKANLayer, list[GridTable], list[Any]] | None:
+    """The first layer, the others' grids and everyone's parameters; or None if a layer has to be called."""
+    first, grids, parameters = None, [], []
+    for layer in layers:
+        is_stock = type(layer) is PUKANLayer and PUKANLayer.forward is _STOCK_FORWARD and modes.runs_only_forward(layer)
+        if not (is_stock and (own := layer._stackable_parameters())):
+            return None
+        parameters.extend(own)
+        if first is None:
+            first = layer
+        else:
+            grids.append(layer.table_for_call())  # this also finds out whether the layer watches its input
+            if layer._watching or layer.backend != first.backend:
+                return None
+    return None if first is None else (first, grids, parameters)

@@ -5,6 +5,7 @@ import math
 import os
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -102,10 +103,11 @@ def smooth_problems(draw):
     """One that polynomials can serve. Its x may lie far beyond their cells, or in a few of them."""
     torch.manual_seed(draw(st.integers(0, 99)))
     rows, inputs = draw(st.integers(16, 300) | st.just(2500)), draw(st.integers(1, 20))
-    outputs, basis = draw(st.integers(1, 34) | st.integers(35, 150)), draw(st.sampled_from(list(BASES)))
+    outputs = draw(st.integers(1, 34) | st.integers(35, 150))
+    basis = draw(st.sampled_from([name for name in BASES if name != "cubic"]))
     scale = draw(st.sampled_from([1.0, 1.5, 4.0] if basis == "gaussian" else [None]))
     form = draw(st.sampled_from([{}, {"guard": 1e-12}, {"normalize": False}]))
-    grid = Grid.create(inputs, draw(st.sampled_from([2, 5, 20, 70])), basis, scale, (-1, 1), **form)
+    grid = Grid.create(inputs, draw(st.sampled_from([2, 5, 20, 29, 70, 200])), basis, scale, (-1, 1), **form)
     x, *others = operands(grid, rows, inputs, outputs, PLAIN, torch.float32)
     spacing = 2 / (grid.num_centers - 1)
     return (x + spacing * torch.randint_like(x, draw(st.sampled_from([1, 40]))), *others), grid, PLAIN
@@ -143,6 +145,20 @@ def test_the_gaussian_walk_stays_in_range(centres, dtype):
             x[:6, 0] = torch.tensor([-1e20, -1e3, -3, 4, 1e3, 1e20])
             with taking("edges"):
                 assert_primitives_right("native", (x, *others), grid, terms)
+
+
+def test_a_cubic_weight_that_no_row_reaches_has_no_gradient():
+    """Adam would make a full step of any rounding noise."""
+    layer = PUKANLayer(2, 16, 20, basis="cubic", domain=(0, 1))
+    layer(torch.randint(2, (2000, 2)).float()).backward(torch.randn(2000, 16))
+    assert not layer.weight.grad[..., 2:-2].any()
+
+
+def test_fitting_polynomials_evaluates_a_short_grid():
+    grid = table_of(Grid.create(1, pieces.MOST_CENTRES, scale=1.41), 1, torch.ones(1))
+    with mock.patch.object(reference, "features", wraps=reference.features) as spy, np.errstate(all="raise"):
+        assert pieces.pieces(table.header_of(grid), pieces.MOST_CENTRES, 1).cells > pieces.MOST_CENTRES
+    assert spy.call_args.args[1].num_centers < 50
 
 
 def test_a_narrow_gaussian_gets_no_polynomials():

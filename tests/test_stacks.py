@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -113,6 +115,56 @@ def test_checkpointing_changes_no_bit():
     assert all(map(torch.equal, again, torch.autograd.grad(model(x), list(model.parameters()), v)))
 
 
+def test_checkpointing_while_a_hidden_layer_stops_watching_its_input():
+    model, (x, _) = network(), data(50)
+    model.layers[1] = PUKANLayer(17, 5)
+    plain = copy.deepcopy(model)
+    for _ in range(70):
+        checkpoint(model, x, use_reentrant=False).sum().backward()
+        plain(x).sum().backward()
+    assert torch.equal(model.layers[0].weight.grad, plain.layers[0].weight.grad)
+
+
+def test_saved_tensor_hooks_keep_nothing_alive():
+    x = data(50)[0]
+    with torch.autograd.graph.save_on_cpu():
+        network()(x)
+    alive = weakref.ref(x)
+    del x
+    assert alive() is None
+
+
+def test_what_no_gradient_needs_may_be_edited_before_backward():
+    def gradients(model, x, v):
+        model, x = copy.deepcopy(model), x.clone()
+        model.layers[0].requires_grad_(False)
+        y = model(x)
+        with torch.no_grad():
+            x.zero_(), model.layers[0].weight.zero_(), model.layers[-1].bias.zero_()
+        return torch.autograd.grad(y, list(model.layers[1:].parameters()), v)
+
+    assert_right(gradients, network(), *data(50))
+
+
+def test_a_weight_that_is_transposed_in_place_before_backward():
+    def gradients(model, x, v):
+        model = copy.deepcopy(model)
+        y, weight = model(x), model.layers[1].base_weight
+        if model.layers[0].backend != "reference":
+            weight.data = weight.data.copy_(weight.data.T.clone()).T  # the same values, at the same address
+        return torch.autograd.grad(y, model.layers[0].weight, v)
+
+    assert_right(gradients, network(widths=(3, 5, 5, 2)), *data(50))
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+def test_an_old_style_backward_hook_gets_the_outputs_gradient():
+    model, (x, v), seen = network(), data(50), []
+    model.register_backward_hook(lambda module, inputs, outputs: seen.append(outputs[0]))
+    model(x).backward(v)
+    assert torch.equal(seen[0], v)
+
+
 def doubled(module, inputs, output):
     return 2 * output if isinstance(module, PUKANLayer | nn.SiLU) else output
 
@@ -122,11 +174,13 @@ def replace_forward(model):
     layer.forward = lambda x: 2 * PUKANLayer.forward(layer, x)
 
 
+FORWARD = PUKANLayer.forward
 EDITS = {
     "a hook": lambda model: model.layers[1].register_forward_hook(doubled),
     "a hook on the activation": lambda model: model.layers[1].base_activation.register_forward_hook(doubled),
     "a global hook": lambda model: nn.modules.module.register_module_forward_hook(doubled),
     "a replaced forward": replace_forward,
+    "a patched class": lambda model: mock.patch.object(PUKANLayer, "forward", lambda layer, x: 2 * FORWARD(layer, x)),
     "another module": lambda model: model.layers.insert(1, nn.Tanh()),
     "another activation": lambda model: setattr(model.layers[1], "base_activation", nn.GELU()),
     "a transposed weight": lambda m: setattr(m.layers[1].weight, "data", torch.randn(7, 17, 5).permute(2, 1, 0)),
@@ -139,7 +193,7 @@ def test_an_edit_after_the_first_call_is_followed(edit):
     model, (x, _) = network(base_activation=nn.SiLU()), data(50)
     before = model(x)
     with contextlib.ExitStack() as undo:
-        if hasattr(handle := EDITS[edit](model), "remove"):
+        if hasattr(handle := EDITS[edit](model), "__enter__"):
             undo.enter_context(handle)
         after, expected = model(x), x
         for layer in model.layers:

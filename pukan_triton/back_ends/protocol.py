@@ -60,6 +60,11 @@ class Layer(NamedTuple):
     bias: Tensor | None
 
 
+def layers_of(grids: Sequence[GridTable], parameters: Sequence[Any]) -> list[Layer]:
+    """From a stack's list of parameters."""
+    return [Layer(grid, *parameters[3 * place : 3 * place + 3]) for place, grid in enumerate(grids)]
+
+
 class Stack(Protocol):
     """Plain layers that feed one another, prepared for many calls with the same shapes, dtype and grid settings.
 

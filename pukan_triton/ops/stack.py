@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import back_ends, modes
-from ..back_ends.protocol import PLAIN, Layer, Stack, Wanted
+from ..back_ends.protocol import PLAIN, Layer, Stack, Wanted, layers_of
 from ..grid import GridTable, table
 from . import autograd
 from .calls import Call, run_forward
@@ -26,12 +26,12 @@ class Prepared(NamedTuple):
     """What stays the same from call to call. It holds no tensor."""
 
     stack: Stack | None  # the back end's own, if it has one for these layers
+    asked_for: str  # the name that the user gave, such as "auto"
     backend: str
     kernel_orders: int
-    is_named: bool
 
     def call_on(self, grid: GridTable) -> Call:
-        return Call(self.backend, self.kernel_orders, grid, PLAIN, self.is_named)
+        return Call(self.backend, self.kernel_orders, grid, PLAIN, self.asked_for != "auto")
 
 
 _prepared: dict[tuple[Any, ...], Prepared | None] = {}
@@ -56,10 +56,15 @@ def apply_stack(x: Tensor, grids: Sequence[GridTable], parameters: Sequence[Any]
     rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
     if (prepared := _prepare(rows, grids, parameters, backend)) is None:
         return None
-    if torch.is_grad_enabled():
-        y = _apply(rows, *parameters, (grids, backend, prepared))[-1]
-    else:
+    trains = [t is not None and t.requires_grad for t in (x, *parameters)] if torch.is_grad_enabled() else []
+    if not any(trains):
         y = _outputs(rows, grids, parameters, prepared, False)[-1]
+    elif len(grids) > 1 and (not any(trains[:4]) or modes.has_saved_tensor_hooks()):
+        # One node would save what a frozen first layer does not need. And with hooks, saved outputs can leak, and a
+        # checkpoint's second run has to save what its first did, whether or not the layers could be joined then.
+        return None
+    else:
+        y = _apply(rows, *parameters, (grids, prepared))[0]
     return y if rows is x else y.view(*x.shape[:-1], -1)
 
 
@@ -76,8 +81,7 @@ def _prepare(x: Tensor, grids: Sequence[GridTable], parameters: Sequence[Any], b
     except KeyError:
         if len(_prepared) >= 1024:
             _prepared.clear()
-    layers = [Layer(grid, *parameters[3 * place : 3 * place + 3]) for place, grid in enumerate(grids)]
-    return _prepared.setdefault(key, _checked(x, layers, backend))
+    return _prepared.setdefault(key, _checked(x, layers_of(grids, parameters), backend))
 
 
 def _checked(x: Tensor, layers: list[Layer], backend: str) -> Prepared | None:
@@ -91,11 +95,12 @@ def _checked(x: Tensor, layers: list[Layer], backend: str) -> Prepared | None:
             if given is not None and (given.is_neg() or not given.is_contiguous()):
                 return None
         call, _ = checked_call(x.new_empty(0, width), weight, grid, PLAIN, backend)
-        if call.grid is not grid or modes.current(grid.values) != "eager" or not call.kernel_orders or x.is_neg():
+        is_reference = call.backend == back_ends.FALLBACK
+        if is_reference or call.grid is not grid or modes.current(grid.values) != "eager" or x.is_neg():
             return None
         width = outputs
     stack = back_ends.load(call.backend).stack(layers, len(x).bit_length())
-    return Prepared(stack, call.backend, call.kernel_orders, call.is_named)
+    return Prepared(stack, backend, call.backend, call.kernel_orders)
 
 
 def _outputs(
@@ -104,8 +109,7 @@ def _outputs(
     if prepared.stack:
         return prepared.stack.forward(x, grids, parameters, for_backward)
     outputs = []
-    for place, grid in enumerate(grids):
-        weight, base_weight, bias = parameters[3 * place : 3 * place + 3]
+    for grid, weight, base_weight, bias in layers_of(grids, parameters):
         y = run_forward(x, weight, None, prepared.call_on(grid))
         if base_weight is not None:
             y.addmm_(F.silu(x), base_weight.T)
@@ -114,54 +118,67 @@ def _outputs(
 
 
 class _Stack(torch.autograd.Function):
-    """The hidden values are outputs too, so that a gradient that is made from them can be differentiated."""
+    """The hidden values follow y as outputs, so that a gradient that is made from them can be differentiated."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, *rest: Any) -> Any:
-        parameters, ctx.settings = rest[:-1], rest[-1]
-        grids, _, prepared = ctx.settings
-        outputs = _outputs(x, grids, parameters, prepared, True)
-        ctx.save_for_backward(*(saved := (x, *parameters, *outputs[:-1])))
+        *parameters, (ctx.grids, ctx.prepared) = rest
+        *hidden, y = _outputs(x, ctx.grids, parameters, ctx.prepared, True)
+        ctx.places = _places(x, *hidden, *parameters)
+        ctx.biases = parameters[2::3]  # not saved, since only their shapes matter: they may be edited meanwhile
+        parameters[2::3] = [None] * len(ctx.biases)
+        ctx.save_for_backward(x, *hidden, *parameters)
         ctx.set_materialize_grads(False)
-        ctx.addresses = _addresses(saved)
-        return tuple(outputs)
+        return y, *hidden
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        (grids, backend, prepared), saved, v = ctx.settings, ctx.saved_tensors, grads[-1]
-        count = 1 + 3 * len(grids)
-        inputs, parameters, needs = (saved[0], *saved[count:]), saved[1:count], autograd.needs_now(ctx, saved[:count])
-        is_last_alone = v is not None and sum([grad is not None for grad in grads]) == 1
-        is_plain = is_last_alone and prepared.stack and not torch.is_grad_enabled()
-        is_plain = is_plain and modes.current(v) == "eager" and not v.is_neg()
-        if is_plain and _addresses(saved) != ctx.addresses:  # through saved-tensor hooks, or an assignment to `.data`
-            is_plain = modes.current(*saved) == "eager" and _prepare(inputs[0], grids, parameters, backend) is prepared
-            is_plain = is_plain and all(hidden.is_contiguous() and hidden.dtype == v.dtype for hidden in inputs[1:])
-        if is_plain:
+        grids, prepared, saved = ctx.grids, ctx.prepared, ctx.saved_tensors
+        inputs, parameters = saved[: len(grids)], list(saved[len(grids) :])
+        parameters[2::3] = ctx.biases
+        needs = autograd.needs_now(ctx, (inputs[0], *parameters))
+        v, *of_hidden = grads
+        is_first_order = not torch.is_grad_enabled() and all(grad is None for grad in of_hidden) and v is not None
+        kernels_serve = prepared.stack and is_first_order and modes.current(v) == "eager" and not v.is_neg()
+        # Saved-tensor hooks, FSDP and assignments to `.data` can move what was saved.
+        if kernels_serve and _places(*inputs, *parameters) != ctx.places:
+            kernels_serve = _still_suits(prepared, inputs, grids, parameters)
+        if kernels_serve:
             return *prepared.stack.gradients(inputs, grids, parameters, v, needs), None
-        return *_gradients(inputs, [prepared.call_on(grid) for grid in grids], parameters, grads, needs), None
+        return *_gradients(inputs, layers_of(grids, parameters), prepared, [*of_hidden, v], needs), None
 
 
 _apply = modes.bare_apply(_Stack)
 
 
-def _addresses(tensors: Sequence[Tensor | None]) -> list[int]:
-    return [tensor.data_ptr() for tensor in tensors if tensor is not None]
+def _places(*tensors: Tensor | None) -> list[tuple[int, bool]]:
+    return [(tensor.data_ptr(), tensor.is_contiguous()) for tensor in tensors if tensor is not None]
+
+
+def _still_suits(
+    prepared: Prepared, inputs: Sequence[Tensor], grids: Sequence[GridTable], parameters: Sequence[Any]
+) -> bool:
+    x, *hidden = inputs
+    return (
+        modes.current(*inputs, *parameters) == "eager"
+        and _prepare(x, grids, parameters, prepared.asked_for) is prepared
+        and all(own.is_contiguous() and own.dtype == x.dtype for own in hidden)
+    )
 
 
 def _gradients(
-    inputs: Sequence[Tensor], calls: list[Call], parameters: Sequence[Any], grads: Sequence[Any], needs: Sequence[bool]
+    inputs: Sequence[Tensor], layers: list[Layer], prepared: Prepared, grads: Sequence[Any], needs: Sequence[bool]
 ) -> list[Tensor | None]:
     """The chain rule through the layers, from differentiable ops that are right in every mode."""
-    results: list[Any] = [None] * len(parameters)
+    results: list[Any] = [None] * (3 * len(layers))
     dx = None
-    for place in reversed(range(len(inputs))):
+    for place, (grid, weight, base_weight, _) in reversed(list(enumerate(layers))):
         if (v := autograd.add(dx, grads[place])) is None:
             continue
         x, own = inputs[place], slice(3 * place, 3 * place + 3)
-        (weight, base_weight, _), (need_weight, need_base, need_bias) = parameters[own], needs[1:][own]
-        wanted = Wanted(x=any(needs[: 1 + 3 * place]), weight=need_weight, s=False)
-        dx, dweight, _ = autograd.gradients(x, weight, None, v, calls[place], wanted)
+        need_weight, need_base, need_bias = needs[1:][own]
+        wanted = Wanted(x=any(needs[: 1 + own.start]), weight=need_weight, s=False)
+        dx, dweight, _ = autograd.gradients(x, weight, None, v, prepared.call_on(grid), wanted)
         if dx is not None and base_weight is not None:
             dx = dx + _times_silu_slope(v @ base_weight, x)
         results[own] = dweight, v.T @ F.silu(x) if need_base else None, v.sum(0) if need_bias else None

@@ -30,7 +30,7 @@ def rows_to_lower(weight_shape: tuple[int, ...], dtype: torch.dtype) -> int | No
 
 
 def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, terms: Terms) -> Tensor:
-    if weight.dtype == torch.bfloat16 and s is None and x.shape[0] >= wide_from(weight.shape, weight.dtype):
+    if _is_wide(x, weight, s):
         return WIDE.forward(x, weight.contiguous(), s, grid, terms)
     return fused.forward(x, weight, s, grid, terms)
 
@@ -38,9 +38,13 @@ def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, terms:
 def gradients(
     x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, grid: GridTable, terms: Terms, wanted: Wanted
 ) -> Gradients:
-    if weight.dtype == torch.bfloat16 and s is None and x.shape[0] >= wide_from(weight.shape, weight.dtype):
+    if _is_wide(x, weight, s):
         return WIDE.gradients(x, weight.contiguous(), s, v, grid, terms, wanted)
     return fused.gradients(x, weight, s, v, grid, terms, wanted)
+
+
+def _is_wide(x: Tensor, weight: Tensor, s: Tensor | None) -> bool:
+    return weight.dtype == torch.bfloat16 and s is None and x.shape[0] >= wide_from(weight.shape, weight.dtype)
 
 
 def wide_from(weight_shape: tuple[int, ...], dtype: torch.dtype) -> float:
