@@ -498,6 +498,13 @@ def test_pykan_goes_on_working_whole(kernel_calls, tmp_path, monkeypatch):
     assert {"sin", "**2"} <= {word for word in ("sin", "**2") if word in str(model.symbolic_formula()[0][0])}
 
 
+def test_a_convolution_and_its_head_are_both_listed(backend):
+    model = nn.Sequential(ConvolutionStandIn(4, 6), nn.Flatten(), FastKANStandIn(6, 2), ConvolutionStandIn(2, 2))
+    model[3].bumps.grid.requires_grad_()
+    report = accelerate(model)
+    assert (report.swapped, report.skipped) == (["0", "2"], ["3"]) and "bumps.grid" in report.entries[2].note
+
+
 def test_finding_nothing_warns(backend):
     attention = type(
         "Block", (nn.TransformerEncoderLayer,), {"forward": lambda m, x: nn.TransformerEncoderLayer.forward(m, x)}

@@ -18,7 +18,7 @@ def split_at_once(nodes: list[Node]) -> None:
             slices[unreshaped, whole.shape, axis].append((start, node))
     for (whole, shape, axis), parts in slices.items():
         parts.sort(key=operator.itemgetter(0))
-        lengths = [node.size * shape[axis] // whole.size for _, node in parts]
+        lengths = [node.size * shape[axis] // graph.product(shape) for _, node in parts]
         ends = [start + length for (start, _), length in zip(parts, lengths, strict=True)]
         if len(parts) > 1 and [0, *ends] == [*[start for start, _ in parts], shape[axis]]:
             pieces = call("split", graph.reshaped(whole, shape), lengths, axis)
