@@ -416,6 +416,14 @@ def test_small_calls_of_cheap_bases_run_their_own_code(layer, space, compiled, k
         assert bool(kernel_calls["forward"] or kernel_calls["expand"]) == (rows == 4000)
 
 
+def test_convolutions_with_few_features_for_their_outputs_count_as_small_calls(kernel_calls):
+    for outputs in (2, 64):
+        original, model, _ = pair(partial(ConvolutionStandIn, 4, outputs, kernel_size=1, padding=0))
+        kernel_calls.clear()
+        torch.testing.assert_close(model(x := torch.randn(48, 4, 32, 32)), original(x))
+        assert bool(kernel_calls["expand"]) == (outputs == 2)
+
+
 def test_derivatives_sweep_through_the_kernels(kernel_calls, recwarn):
     original, model, _ = pair(lambda: nn.Sequential(EfficientKANStandIn(2, 4), PolynomialStandIn(4, 1)))
     x = torch.rand(30, 2)

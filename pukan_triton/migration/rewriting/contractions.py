@@ -19,6 +19,7 @@ from . import graph, runtime
 from .axes import Axis, Dims, NoMatch, arranged, fixed, flat, new_dims, regrouped, size_of
 from .einsums import as_einsum
 from .graph import COPIES, LAYOUT, SUMS, Node, call
+from .objections import Rearranged
 from .probing import Expansion, origin
 
 _CONVOLUTIONS = {"conv1d": F.conv1d, "conv2d": F.conv2d, "conv3d": F.conv3d}
@@ -53,7 +54,7 @@ class Rewriter:
         self.expansions = {found.node: found for found in expansions if found.node not in exposed}
         self._sizes, self._exposed = sizes, exposed
         self.routes: dict[Node, str] = {}  # how each basis came to be served
-        self.convolved = self.mixed = 0  # the weights of convolutions, and of trained polynomials
+        self.rearranged = Rearranged()
 
     def fuse(self, node: Node) -> None:
         """Replace the node if it sums a basis against a weight."""
@@ -74,7 +75,9 @@ class Rewriter:
             parts.append(bias if bias.dtype == node.dtype else call("to", bias, node.dtype, shape=bias.shape))
         route = "convolved in chunks" if node.name in _CONVOLUTIONS else "fused"
         self.routes |= {term.source: route for term in terms if term.source in self.expansions}
-        self.convolved += node.argument(1, "weight").size if node.name in _CONVOLUTIONS else 0
+        if node.name in _CONVOLUTIONS:
+            self.rearranged.convolved_weights += node.argument(1, "weight").size
+            self.rearranged.convolved_outputs += len(parts) * node.size
         node.become(functools.reduce(lambda a, b: call(operator.add, a, b, shape=node.shape), parts))
 
     def store(self, found: Expansion) -> None:
@@ -179,7 +182,7 @@ class Rewriter:
             raise NoMatch  # with no inputs, each edge is kept apart. A later sum may join them
         lead = [groups] if groups else []
         weight = _weight(term, [*lead, outputs, inputs, *([features] if found else [])], given)
-        self.mixed += weight.size if found and found.mix else 0
+        self.rearranged.mixed_weights += weight.size if found and found.mix else 0
         basis = self._basis(found, dims, [*lead, inputs], node) if found else (None, None)
         z = arranged(term.source, term.dims, [*lead, rows, inputs])
         y = call(runtime.grouped if groups else runtime.contracted, z, weight, *basis, node.dtype)

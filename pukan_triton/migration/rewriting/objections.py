@@ -1,5 +1,6 @@
 """Calls that fit a plan, and still run the layer's own code, because the kernels would be slower or wrong."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -7,7 +8,7 @@ from torch import Tensor
 from ... import modes
 from ...bases.knotted import Polynomials, Splines
 from ..report import Unsupported
-from .graph import Node, call
+from .graph import Node, Size, call
 from .probing import Expansion
 
 _UNSEEN_SIGN = "its bumps depend on the sign of a tensor, which can be checked only on the CPU and uncompiled"
@@ -18,26 +19,38 @@ _LEAST = {
     "compiled polynomials": 2**19,
     "convolution": 2**20,
     "for each convolved weight": 3,
+    "for each convolved output": 1,
     "for each mixed weight": 0.5,
 }
 _COST_OF_A_SPLINE = 16  # in cheap features
 
 
-def objection_to(served: list[Expansion], convolved: int, mixed: int) -> Node | None:
-    """The call that gives the reason, or None if there can be none.
+@dataclass
+class Rearranged:
+    """How many numbers a call moves or mixes for the kernels, which the layer's own code would not."""
 
-    `convolved` and `mixed` count the weights that each call rearranges: of convolutions, and of trained polynomials.
-    """
+    convolved_weights: int = 0
+    convolved_outputs: Size = 0  # once for each term of the sum
+    mixed_weights: int = 0  # of trained polynomials
+
+
+def objection_to(served: list[Expansion], rearranged: Rearranged) -> Node | None:
+    """The call that gives the reason, or None if there can be none."""
     splines = [found for found in served if isinstance(found.basis, Splines)]
     factors = [node for found in served if found not in splines for node in found.signed]
     if any(found.z.device.type != "cpu" for found in served):
         if factors:
             raise Unsupported(_UNSEEN_SIGN)
         return None
-    fixed = max(_LEAST["convolution"] * bool(convolved), _LEAST["trained polynomials"] * bool(mixed))
-    eager = compiled = fixed + _LEAST["for each convolved weight"] * convolved + _LEAST["for each mixed weight"] * mixed
-    if served and all(isinstance(found.basis, Polynomials) for found in served):
-        compiled = max(compiled, _LEAST["compiled polynomials"])
+    eager = (
+        _LEAST["convolution"] * bool(rearranged.convolved_weights)
+        + _LEAST["for each convolved weight"] * rearranged.convolved_weights
+        + _LEAST["for each convolved output"] * rearranged.convolved_outputs
+        + _LEAST["trained polynomials"] * bool(rearranged.mixed_weights)
+        + int(_LEAST["for each mixed weight"] * rearranged.mixed_weights)
+    )
+    are_polynomials = bool(served) and all(isinstance(found.basis, Polynomials) for found in served)
+    compiled = eager + _LEAST["compiled polynomials"] * are_polynomials
     if not (splines or factors or eager or compiled):
         return None
     work = sum(found.node.size * (_COST_OF_A_SPLINE if found in splines else 1) for found in served)

@@ -220,7 +220,7 @@ class _Planner:
         sources = [node for node in steps(outputs) if node.name == "source"]
         inputs = [*dict.fromkeys(source.function for source in sources), *map(str, self.sizes)]
         served = [expansion for expansion in reversed(found) if expansion.node in rewriter.routes]
-        if objection := objection_to(served, rewriter.convolved, rewriter.mixed):
+        if objection := objection_to(served, rewriter.rearranged):
             self.result.objection = _program(["is_compiled", *inputs], ancestors([objection]), objection)
         self.result.program = self.result.whole_program = _program(inputs, steps(outputs), outputs)
         if extras and not effects and len(extras) < len(nodes_in(outputs)) and all(node.name in PURE for node in nodes):
