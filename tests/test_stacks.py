@@ -115,14 +115,12 @@ def test_checkpointing_changes_no_bit():
     assert all(map(torch.equal, again, torch.autograd.grad(model(x), list(model.parameters()), v)))
 
 
-def test_checkpointing_while_a_hidden_layer_stops_watching_its_input():
-    model, (x, _) = network(), data(50)
-    model.layers[1] = PUKANLayer(17, 5)
-    plain = copy.deepcopy(model)
-    for _ in range(70):
-        checkpoint(model, x, use_reentrant=False).sum().backward()
-        plain(x).sum().backward()
-    assert torch.equal(model.layers[0].weight.grad, plain.layers[0].weight.grad)
+def test_checkpointing_where_the_layers_can_be_joined_only_the_second_time():
+    model, (x, v) = network(), data(50)
+    with model.layers[1].register_forward_hook(lambda *arguments: None):
+        y = checkpoint(model, x, use_reentrant=False)
+    weight = model.layers[0].weight
+    assert torch.equal(*[torch.autograd.grad(output, weight, v)[0] for output in (y, model(x))])
 
 
 def test_saved_tensor_hooks_keep_nothing_alive():
