@@ -110,7 +110,7 @@ def main(argv: Sequence[str]) -> None:
         (races.TRAINING,) if options.training_only else Settings.tasks,
     )
     about = {"command": " ".join([parser.prog, *argv]), **report.environment(options.device)}
-    records, start = [], time.perf_counter()
+    records, finished, start = [], 0, time.perf_counter()
     for number, heat in enumerate(heats, 1):
         if number > 1 and time.perf_counter() - start > options.stop_after:
             break
@@ -123,11 +123,10 @@ def main(argv: Sequence[str]) -> None:
             )
             records += measure(race, options.device, options.seconds)
             report.save(options.out, about, records)
+        finished = number
     print(f"\n{', '.join(f'{key} {value}' for key, value in about.items())}")
     print(f"A ratio is that contestant's time over ours: above 1, ours is faster.\n\n{report.tables(records)}")
-    print(
-        f"Saved {len({record['case'] for record in records})} of {len(heats)} cases as {options.out}.json, .md and .png"
-    )
+    print(f"Saved {finished} of {len(heats)} cases as {options.out}.json, .md and .png")
 
 
 if __name__ == "__main__":

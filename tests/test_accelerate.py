@@ -248,7 +248,7 @@ def test_convolutions(rank, settings, kernel_calls, monkeypatch):
     original, model, report = pair(lambda: ConvolutionStandIn(4, 6, rank=rank, **settings))
     assert ("stored" if "padding_mode" in settings else "convolved") in report.entries[0].note
     assert_as_accurate(model, original, torch.randn(3, 4, *[7, 6, 5][:rank]))
-    assert kernel_calls["expand"] and kernel_calls["contract"]
+    assert kernel_calls["expand"] and (kernel_calls["contract"] or kernel_calls["gradients"])
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """The convolutions, against a convolution over stored features in float64."""
 
 import copy
+import math
 import pickle
+import random
 
 import pytest
 import torch
@@ -61,6 +63,23 @@ def test_values_and_gradients(rank, settings, backend, device, poisoned, monkeyp
     exact = value_and_gradients(copy.deepcopy(plain).double(), x.double(), v.double())
     for result, *others in zip(results, rounded, exact, strict=True):
         assert_as_accurate(result.reshape(others[0].shape), *others)
+
+
+@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_the_backward_pass_as_a_plain_layer(seed, monkeypatch):
+    draw = random.Random(seed)
+    rank = draw.randint(1, 3)
+    taps, dilation, padding = ([draw.randint(*span) for _ in range(rank)] for span in ((1, 3), (1, 2), (0, 5)))
+    settings = {"kernel_size": taps, "dilation": dilation, "padding": draw.choice([padding, padding, "same"])}
+    layer, plain, _ = (item.double() for item in built(rank, settings))
+    x = torch.randn(3, 4, *[5, 7, 6][:rank], dtype=torch.float64)
+    v = torch.randn_like(plain(x))
+    monkeypatch.setattr(convolution, "_suits_a_layer", lambda *arguments: True)
+    monkeypatch.setattr(convolution, "_CHUNK_ON_CPU", 2 * x[0, 0].numel() * 6 * math.prod(taps))
+    for result, expected in zip(*[value_and_gradients(model, x, v) for model in (layer, plain)], strict=True):
+        torch.testing.assert_close(result.reshape(expected.shape), expected)
+    torch.testing.assert_close(torch.autograd.grad(layer(x), layer.weight, v)[0], value_and_gradients(layer, x, v)[2])
 
 
 def test_second_derivatives_and_torch_func():

@@ -15,7 +15,7 @@ from .. import back_ends, modes
 from ..back_ends.protocol import PLAIN, Wanted
 from ..grid import GridTable
 from . import autograd, dispatch
-from .calls import Call
+from .calls import Call, run_gradients
 from .registered import call_from
 
 _CHUNK_ON_CPU, _CHUNK_ON_DEVICE = 2**21, 2**26  # features at a time, but always a whole image's
@@ -78,14 +78,21 @@ def _opened(weight: Tensor, values: Tensor, basis: str, backend: str, *geometry:
     return call_from(weight, values, basis, backend, list(*PLAIN)), Geometry(*geometry)
 
 
-def _chunks(x: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Some images, their pixels as rows, and room for their features."""
-    pixels, count = x.movedim(1, -1), weight.shape[2]
-    step = max(1, (_CHUNK_ON_CPU if x.is_cpu else _CHUNK_ON_DEVICE) // (x[0].numel() * count))
-    room = weight.new_empty(min(step, len(x)), *pixels.shape[1:], count)
+def _chunks(x: Tensor, per_pixel: int) -> Iterator[tuple[slice, Tensor]]:
+    """Some images, and their pixels as rows. That many values will be kept for each pixel."""
+    pixels = x.movedim(1, -1)
+    step = max(1, (_CHUNK_ON_CPU if x.is_cpu else _CHUNK_ON_DEVICE) // (x[0, 0].numel() * per_pixel))
     for start in range(0, len(x), step):
-        some = pixels[start : start + step]
-        yield slice(start, start + step), some.reshape(-1, x.shape[1]), room[: len(some)]
+        yield slice(start, start + step), pixels[start : start + step].reshape(-1, x.shape[1])
+
+
+def _feature_chunks(x: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """The same, with room for their features."""
+    room, count = None, weight.shape[2]
+    for images, rows in _chunks(x, x.shape[1] * count):
+        if room is None:
+            room = weight.new_empty(*rows.shape, count)
+        yield images, rows, room[: len(rows)].view(-1, *x.shape[2:], x.shape[1], count)
 
 
 def _expand(rows: Tensor, call: Call, features: Tensor) -> None:
@@ -116,7 +123,7 @@ def _forward(x: Tensor, weight: Tensor, *settings: Any) -> Tensor:
     (call, geometry), y = _opened(weight, *settings), _empty_output(x, weight, *settings)
     flat_weight = _channels_last(weight)
     with modes.without_autocast(x):
-        for images, rows, features in _chunks(x, weight):
+        for images, rows, features in _feature_chunks(x, weight):
             _expand(rows, call, features)
             y[images] = _on_features(features, flat_weight, geometry)
     return y
@@ -128,22 +135,64 @@ def _empty_gradients(x: Tensor, weight: Tensor, v: Tensor, wanted: list[bool], *
 
 
 def _gradients(x: Tensor, weight: Tensor, v: Tensor, wanted: list[bool], *settings: Any) -> tuple[Tensor, Tensor]:
-    (call, (*steps, groups)), (dx, dweight) = _opened(weight, *settings), _empty_gradients(x, weight, v, wanted)
-    flat_weight, total = _channels_last(weight), None
-    for images, rows, features in _chunks(x, weight):
-        if wanted[1]:
-            _expand(rows, call, features)
-        as_image, own_v = features.flatten(-2).movedim(-1, 1), v[images].to(weight.dtype)
-        z, summand, _ = torch.ops.aten.convolution_backward(
-            own_v, as_image, flat_weight, None, *steps, False, [0] * (x.dim() - 2), groups, [*wanted, False]
-        )
+    (call, geometry), (dx, dweight) = _opened(weight, *settings), _empty_gradients(x, weight, v, wanted)
+    method, total = _as_a_layer if _suits_a_layer(x, weight, geometry) else _by_convolution, None
+    for images, slopes, summand in method(
+        x, weight, v.to(weight.dtype), Wanted(wanted[0], wanted[1], False), call, geometry
+    ):
         if wanted[0]:
-            z = z.movedim(1, -1).reshape(1, *rows.shape, -1)
-            slopes: Any = back_ends.load(call.backend).contract(rows, None, z, call.grid, PLAIN, _FOR_X)[0]
-            dx.movedim(1, -1)[images] = slopes.view(features.shape[:-1])
+            dx.movedim(1, -1)[images] = slopes.view(-1, *x.shape[2:], x.shape[1])
         if wanted[1]:
             total = summand.to(call.grid.values.dtype) if total is None else total.add_(summand)
-    return dx, dweight if total is None else dweight.copy_(total.unflatten(1, weight.shape[1:3]))
+    return dx, dweight if total is None else dweight.copy_(total)
+
+
+def _suits_a_layer(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+    is_dense = geometry.groups == 1 and max(geometry.stride) == 1
+    features, outputs = weight.shape[1:3].numel(), len(weight) * weight.shape[3:].numel()
+    repays_copying_v = features >= min(128, outputs / 2)
+    return x.is_cpu and weight.itemsize >= 4 and is_dense and repays_copying_v
+
+
+# Two ways to each chunk's images, its dx as rows, and its summand of the weight's gradient.
+_Pieces = Iterator[tuple[slice, Any, Any]]
+
+
+def _by_convolution(x: Tensor, weight: Tensor, v: Tensor, wanted: Wanted, call: Call, geometry: Geometry) -> _Pieces:
+    (*steps, groups), flat_weight = geometry, _channels_last(weight)
+    for images, rows, features in _feature_chunks(x, weight):
+        if wanted.weight:
+            _expand(rows, call, features)
+        as_image, slopes = features.flatten(-2).movedim(-1, 1), None
+        z, summand, _ = torch.ops.aten.convolution_backward(
+            v[images], as_image, flat_weight, None, *steps, False, [0] * (x.dim() - 2), groups, wanted
+        )
+        if wanted.x:
+            z = z.movedim(1, -1).reshape(1, *rows.shape, -1)
+            slopes = back_ends.load(call.backend).contract(rows, None, z, call.grid, PLAIN, _FOR_X)[0]
+        yield images, slopes, summand.unflatten(1, weight.shape[1:3]) if wanted.weight else None
+
+
+def _as_a_layer(x: Tensor, weight: Tensor, v: Tensor, wanted: Wanted, call: Call, geometry: Geometry) -> _Pieces:
+    """Each pixel is a row of a plain layer, whose outputs are what it sends through each tap of the kernel.
+
+    The fused kernels then need no stored features, and beat torch's channels-last backward pass on the CPU.
+    """
+    taps, rank = weight.shape[3:], weight.dim() - 3
+    tap_axes, first_axes = tuple(range(3, 3 + rank)), tuple(range(rank))
+    # A pixel meets v through the taps in reverse order.
+    by_tap = weight.flip(tap_axes).movedim(tap_axes, first_axes).contiguous()  # (*taps, O, C, G)
+    reaches = [gap * (count - 1) for gap, count in zip(geometry.dilation, taps, strict=True)]
+    sides = [reach - pad for reach, pad in zip(reaches, geometry.padding, strict=True)]
+    for images, rows in _chunks(x, taps.numel() * len(weight)):
+        padded = F.pad(v[images].movedim(1, -1), [0, 0, *[side for side in reversed(sides) for _ in range(2)]])
+        for axis, (reach, gap) in enumerate(zip(reaches, geometry.dilation, strict=True), 1):
+            padded = padded.unfold(axis, reach + 1, 1)[..., ::gap]
+        met = padded.movedim(1 + rank, -1).reshape(len(rows), -1)  # from (images, *space, O, *taps)
+        slopes, summand, _ = run_gradients(rows, by_tap.flatten(0, rank), None, met, call, wanted)
+        if summand is not None:
+            summand = summand.view(by_tap.shape).movedim(first_axes, tap_axes).flip(tap_axes)
+        yield images, slopes, summand
 
 
 def _save(ctx: Any, inputs: Any, output: Any = None) -> None:
