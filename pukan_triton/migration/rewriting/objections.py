@@ -1,7 +1,6 @@
 """Calls that fit a plan, and still run the layer's own code, because the kernels would be slower or wrong."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
@@ -55,12 +54,14 @@ def objection_to(served: list[Expansion], rearranged: Rearranged) -> Node | None
         return None
     work = sum(found.node.size * (_COST_OF_A_SPLINE if found in splines else 1) for found in served)
     steps = [node for found in splines for node in found.signed]
-    return call(_objection, Node("source", "is_compiled"), work, (eager, compiled), factors, steps)
+    return call(_objection, Node("source", "is_compiled"), work, eager, compiled, factors, steps)
 
 
-def _objection(is_compiled: bool, work: int, least: Any, factors: list[Tensor], steps: list[Tensor]) -> str | None:
+def _objection(
+    is_compiled: bool, work: int, least: int, least_compiled: int, factors: list[Tensor], steps: list[Tensor]
+) -> str | None:
     """An empty reason is not worth a warning. `factors` scale bumps' distances, and `steps` lie between knots."""
-    if work < least[is_compiled]:
+    if work < (least_compiled if is_compiled else least):
         return ""
     for factor in factors:
         if is_compiled or not modes.is_on_host(factor):

@@ -1,11 +1,13 @@
 """A call of a layer as a graph. The layer's code runs on fake tensors, whose sizes are symbols."""
 
+import contextlib
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -124,7 +126,9 @@ class Recorder(TorchFunctionMode):
         name, target, operands = _canonical(function, args)
         tensors = leaves((args, kwargs), Tensor)
         versions = [tensor._version for tensor in tensors]
-        result = function(*args, **kwargs)
+        # torch 2.11's `matmul` takes symbolic batches only in its Python form.
+        with enable_python_dispatcher() if name == "matmul" else contextlib.nullcontext():
+            result = function(*args, **kwargs)
         written = [tensor for tensor, version in zip(tensors, versions, strict=True) if tensor._version != version]
         results = leaves(result, Tensor)
         if not results and not written:
