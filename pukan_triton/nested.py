@@ -3,20 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
-_BRANCHES = (tuple, list, dict, slice)
+_SEQUENCES = (tuple, list)
+_BRANCHES = (*_SEQUENCES, dict, slice)
 
 
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    if not isinstance(tree, _BRANCHES):
-        return function(tree)
+    if isinstance(tree, _SEQUENCES):
+        branches = [mapped(function, x) if isinstance(x, _BRANCHES) else function(x) for x in tree]
+        if type(tree) is tuple:
+            return tuple(branches)
+        return branches if isinstance(tree, list) else getattr(tree, "_make", tuple)(branches)
     if isinstance(tree, dict):
         return {key: mapped(function, branch) for key, branch in tree.items()}
     if isinstance(tree, slice):
         return slice(*mapped(function, (tree.start, tree.stop, tree.step)))
-    branches = [mapped(function, branch) for branch in tree]
-    if isinstance(tree, list):
-        return branches
-    return tree._make(branches) if hasattr(tree, "_make") else tuple(branches)
+    return function(tree)
 
 
 def leaves(tree: Any, kind: Any = object) -> list[Any]:
@@ -25,4 +26,10 @@ def leaves(tree: Any, kind: Any = object) -> list[Any]:
         return [tree] if isinstance(tree, kind) else []
     if isinstance(tree, slice):
         tree = tree.start, tree.stop, tree.step
-    return [leaf for branch in (tree.values() if isinstance(tree, dict) else tree) for leaf in leaves(branch, kind)]
+    found = []
+    for branch in tree.values() if isinstance(tree, dict) else tree:
+        if isinstance(branch, _BRANCHES):
+            found += leaves(branch, kind)
+        elif isinstance(branch, kind):
+            found.append(branch)
+    return found
