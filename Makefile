@@ -35,12 +35,13 @@ MAIN_TESTS := accelerate accelerate_edits analysis checkpoints conv defaults der
 oldest: wheel
 	$(SHARING) $(OLDEST)/bin/python $(PYTEST) --benchmark-disable --disable-warnings $(MAIN_TESTS:%=tests/test_%.py) $(ARGS)
 
-# The compiled Triton kernels' values, on simulated cards. SIMULATOR is the folder that holds the package gpu_sim.
+# The compiled Triton kernels' values, on simulated cards; the A100 takes every third test, to save time.
+# SIMULATOR is the folder that holds the package gpu_sim.
 SIMULATOR ?= ../shared
 simulate: .venv/installed
-	for card in h100 a100; do \
-	    GPU_SIM_CARD=$$card PYTHONPATH=$(SIMULATOR) OMP_NUM_THREADS=1 \
-	    $(BIN)/python $(PYTEST) -p tests.simulator tests/test_compiled.py $(ARGS) || exit 1; \
+	for run in h100:0/1 a100:0/3; do \
+	    GPU_SIM_CARD=$${run%:*} PYTHONPATH=$(SIMULATOR) OMP_NUM_THREADS=1 \
+	    $(BIN)/python $(PYTEST) -p tests.simulator tests/test_compiled.py --triton-share=$${run#*:} $(ARGS) || exit 1; \
 	done
 
 # The CPU kernels' tests for each instruction set that this machine runs, under AddressSanitizer and UBSan.

@@ -1,6 +1,5 @@
 """Reading NVIDIA's machine code, as `cuobjdump -sass` prints it."""
 
-import collections
 import re
 from typing import NamedTuple
 
@@ -34,13 +33,35 @@ def parse(text: str) -> list[Instruction]:
     ]
 
 
-def main_loop(code: list[Instruction]) -> dict[str, int]:
-    """Instruction counts of the innermost loop that holds a product, or else of the longest loop."""
-    back_edges = [jump for jump in code if jump.name == "BRA" and jump.target < jump.address]
-    loops = [[line.name for line in code if jump.target <= line.address <= jump.address] for jump in back_edges]
-    with_product = [loop for loop in loops if any("MMA" in name for name in loop)]
-    main = min(with_product, key=len) if with_product else max(loops, key=len, default=[])
-    return dict(collections.Counter(main).most_common())
+def product_loops(code: list[Instruction]) -> list[list[Instruction]]:
+    """One trip through each innermost loop that holds a product."""
+    loops = [(jump.target, jump.address) for jump in code if jump.name == "BRA" and jump.target < jump.address]
+    bodies = {loop: [line for line in code if loop[0] <= line.address <= loop[1]] for loop in loops}
+    bodies = {loop: body for loop, body in bodies.items() if any("MMA" in line.name for line in body)}
+    return [
+        _usual_path(body)
+        for (first, last), body in bodies.items()
+        if not any(first <= other[0] and other[1] <= last and other != (first, last) for other in bodies)
+    ]
+
+
+def _usual_path(body: list[Instruction]) -> list[Instruction]:
+    """The way with the fewest exponentials and calls, which is the one that the default scale takes."""
+    paths: dict[int, tuple[int, list[Instruction]]] = {}  # from each address to the end
+    following: tuple[int, list[Instruction]] = (0, [])
+    for line in reversed(body):
+        ways = [paths[line.target]] if line.name == "BRA" and line.target in paths else []
+        if not ways or line.predicate or len(line.operands) > 1:
+            ways.append(following)
+        cost, rest = min(ways, key=lambda way: way[0])
+        following = paths[line.address] = cost + (line.name in ("MUFU", "CALL")), [line, *rest]
+    return following[1]
+
+
+def loads_ahead(loop: list[Instruction]) -> bool:
+    """Whether the loop copies tiles asynchronously, and every wait for them leaves later ones in flight."""
+    waits = [int(line.operands[1], 16) for line in loop if line.name == "DEPBAR"]
+    return any(line.name == "LDGSTS" for line in loop) and min(waits, default=0) > 0
 
 
 def overwritten_operands(code: list[Instruction]) -> list[str]:

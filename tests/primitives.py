@@ -2,7 +2,7 @@
 
 import torch
 
-from pukan_triton import back_ends
+from pukan_triton import PUKANLayer, back_ends
 from pukan_triton.back_ends import reference
 from pukan_triton.back_ends.protocol import PLAIN, Wanted, channel_count, highest_order, output_shape
 from pukan_triton.bases import BASES
@@ -72,6 +72,14 @@ def assert_primitives_right(backend, tensors, grid, terms, wanted=ALL):
 def check_triton(device, rows, inputs, outputs, centres, terms=PLAIN, dtype=torch.float32, wanted=ALL, **keywords):
     grid = Grid.create(inputs, centres, domain=[(-1 - i, 2) for i in range(inputs)], **keywords)
     assert_primitives_right("triton", operands(grid, rows, inputs, outputs, terms, dtype, device), grid, terms, wanted)
+
+
+def layer_with_branch(rows, inputs, outputs, centres, dtype, device):
+    """A layer for the Triton kernels, with a base branch and a bias, and its x."""
+    keywords = {"base_activation": torch.nn.SiLU(), "bias": True, "backend": "triton", "device": device, "dtype": dtype}
+    layer = PUKANLayer(inputs, outputs, centres, domain=(-2, 2), init="fan_in", **keywords)
+    torch.nn.init.normal_(layer.bias)
+    return layer, torch.randn(rows, inputs, device=device, dtype=dtype)
 
 
 KNOTTED = [

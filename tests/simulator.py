@@ -13,7 +13,8 @@ import pytest
 
 gpu_sim.install(os.environ.get("GPU_SIM_CARD", "h100"))
 back_end = importlib.import_module("pukan_triton.back_ends.triton")  # after `install`, since it defines kernels
-chip, obstacle = back_end.tiles.nvidia_card(gpu_sim.card.capability, gpu_sim.card.sm_count), back_end.obstacle
+chip = back_end.tiles.nvidia_card(gpu_sim.card.capability, gpu_sim.card.sm_count, gpu_sim.card.shared_memory)
+obstacle = back_end.obstacle
 back_end.tiles.card = lambda device: chip
 back_end.obstacle = lambda device, dtype: obstacle(device, dtype) if dtype.itemsize == 8 else None
 

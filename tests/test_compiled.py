@@ -7,10 +7,18 @@ import triton
 from examples.franke import franke, halton
 from pukan_triton import PUKAN, PUKANLayer
 from pukan_triton.back_ends.protocol import PLAIN
-from pukan_triton.back_ends.triton import PACK_FROM_ROWS
+from pukan_triton.back_ends.triton.tiles import PACK_FROM_ROWS
 
-from .accuracy import exact_twin, reference_twin, value_and_gradients
-from .primitives import FOURTH_ORDER, KNOTTED, SECOND_ORDER, assert_primitives_right, check_triton, knotted_problem
+from .accuracy import assert_layer_right, exact_twin, reference_twin, value_and_gradients
+from .primitives import (
+    FOURTH_ORDER,
+    KNOTTED,
+    SECOND_ORDER,
+    assert_primitives_right,
+    check_triton,
+    knotted_problem,
+    layer_with_branch,
+)
 
 pytestmark = [
     pytest.mark.skipif(triton.knobs.runtime.interpret, reason="needs a GPU or the simulator"),
@@ -28,6 +36,7 @@ AROUND_PACKING = [PACK_FROM_ROWS - 1, PACK_FROM_ROWS + 1]
         (torch.bfloat16, (16, 16, 14)),
         (torch.bfloat16, (33, 40, 5)),
         (torch.float32, (12, 12, 7)),
+        (torch.float32, (9, 40, 27)),  # spans that overlap, with denominators from the window
         (torch.float16, (3, 130, 4)),  # the wide route
     ],
     ids=str,
@@ -50,6 +59,18 @@ def test_derivatives_with_a_packed_weight(dtype, device):
 def test_knotted_bases(basis, device):
     terms, dtype = [(PLAIN, torch.bfloat16), (SECOND_ORDER, torch.float32)][KNOTTED.index(basis) % 2]
     assert_primitives_right("triton", *knotted_problem(basis, 70, 19, 5, 7, terms, dtype, device))
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "centres"), [(70, torch.float32, 26), (PACK_FROM_ROWS, torch.bfloat16, 8)], ids=str
+)
+def test_the_base_branch(rows, dtype, centres, device):
+    assert_layer_right(*layer_with_branch(rows, 11, 20, centres, dtype, device))
+
+
+@pytest.mark.parametrize("scale", [0.99, 1.0])
+def test_the_gaussian_on_both_sides_of_its_recurrence(scale, device):
+    check_triton(device, 70, 8, 5, 20, scale=scale)
 
 
 def test_fifth_derivatives(device):

@@ -1,22 +1,20 @@
 """The GPU back end: the route that a call takes. Importing it needs Triton."""
 
-from collections.abc import Sequence
-
 import torch
 import triton
 from torch import Tensor
 
 from ...grid import GridTable
-from ..protocol import Gradients, Layer, Stack, Terms, Wanted, empty_gradients, output_shape, plain_memory
+from ..protocol import Gradients, Layer, Terms, Wanted, plain_memory
 from ..wide import WideRoute
 from . import launch, tiles
 from .launch import contract, expand
+from .stacks import stack
 
 __all__ = ["KERNEL_ORDERS", "contract", "expand", "forward", "gradients", "obstacle", "rows_to_lower", "stack"]
 
 KERNEL_ORDERS = 6
-WIDE = WideRoute(launch, chunk=2**25)
-PACK_FROM_ROWS = 2048  # below this, a launch that repacks the weight costs more than strided loads do
+WIDE = WideRoute(launch, chunk=2**27)
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -39,16 +37,10 @@ def rows_to_lower(weight_shape: tuple[int, ...], dtype: torch.dtype) -> int | No
     return 0
 
 
-def stack(layers: Sequence[Layer], row_bits: int) -> Stack | None:
-    return None
-
-
 def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, terms: Terms) -> Tensor:
     if _is_wide(x, weight):
         return WIDE.forward(x, plain_memory(weight), s, grid, terms)
-    y = weight.new_empty(output_shape(x, weight, s, terms))
-    launch.forward(x, _packed(weight, len(x), "goi"), s, grid, terms, y)
-    return y
+    return launch.forward(x, s, Layer(grid, plain_memory(weight), None, None), terms)
 
 
 def gradients(
@@ -56,21 +48,11 @@ def gradients(
 ) -> Gradients:
     if _is_wide(x, weight):
         return WIDE.gradients(x, plain_memory(weight), s, v, grid, terms, wanted)
-    (dx, dweight, ds), v = empty_gradients(x, weight, s, wanted), plain_memory(v.to(weight.dtype))
-    if wanted.x or wanted.s:
-        launch.input_grad(x, _packed(weight, len(x), "gio"), s, v, grid, terms, dx, ds)
-    if dweight is not None:
-        launch.weight_grad(x, s, v, grid, terms, dweight)
+    layer = Layer(grid, plain_memory(weight), None, None)
+    dx, dweight, ds, _ = launch.gradients(x, s, v.to(weight.dtype), layer, terms, wanted)
     return dx, dweight, ds
 
 
 def _is_wide(x: Tensor, weight: Tensor) -> bool:
     chip = tiles.card(x.device)
-    return tiles.is_wide(len(x), weight.shape, tiles.precision(weight.dtype, chip), chip)
-
-
-def _packed(weight: Tensor, rows: int, axes: str) -> Tensor:
-    """For many rows, the weight with its axes in this order in memory, so that loads and stores coalesce."""
-    if rows < PACK_FROM_ROWS:
-        return plain_memory(weight)
-    return plain_memory(weight.permute(*map("oig".index, axes))).permute(*map(axes.index, "oig"))
+    return tiles.is_wide(x.shape[0], weight.shape, tiles.precision(weight.dtype, chip), chip)

@@ -12,12 +12,12 @@ import triton.language as tl
 from ...grid import table as layout
 from .. import protocol
 from .knotted import bump, knotted_place
-from .profiles import Place
+from .products import unstack
+from .profiles import Place, gaussian_run
 
 UNNORMALISED, NORMALISED, TAKEN = map(tl.constexpr, (layout.UNNORMALISED, layout.NORMALISED, layout.TAKEN))
 SCALE, GUARD, BASIS, BOUNDS = map(tl.constexpr, (layout.SCALE, layout.GUARD, layout.BASIS, layout.BOUNDS))
 DOMAIN_CHOSEN = tl.constexpr(layout.DOMAIN_CHOSEN)
-SHORT_GRID = tl.constexpr(13)  # the default Gaussian's window
 REACH_IN_SCALES = tl.constexpr(protocol.REACH_IN_SCALES)
 REACH_OF_A_RATIO = tl.constexpr(min(protocol.REACH_OF_A_RATIO.values()))
 
@@ -44,6 +44,15 @@ class Domain(NamedTuple):
 
 
 @triton.jit
+def quotient(a, b):
+    """a / b to the last bit. `/` alone is approximate, and `tl.div_rn` calls a subroutine, which costs registers."""
+    inverse = 1 / b
+    estimate = a * inverse
+    corrected = tl.fma(tl.fma(-estimate, b, a), inverse, estimate)
+    return tl.where(tl.abs(estimate) < float("inf"), corrected, estimate)
+
+
+@triton.jit
 def read_grid(table, K: tl.constexpr):
     if K.KNOTS > 0:
         one = tl.full((), 1.0, tl.float32)
@@ -55,7 +64,7 @@ def read_grid(table, K: tl.constexpr):
         window = tl.minimum(tl.maximum(tl.ceil(K.WINDOW[0] * scale + K.WINDOW[1]), 2.0), K.G)
         is_whole = (tl.load(table + BASIS + K.SLOT) > TAKEN) & (normalised | (tl.load(table + UNNORMALISED) > TAKEN))
         last, chosen = tl.where(is_whole, K.G - 1.0, float("nan")), tl.load(table + DOMAIN_CHOSEN)
-        grid = Grid(table + BOUNDS, chosen, tl.div_rn(1.0, scale), normalised, guard, reach, window, last)
+        grid = Grid(table + BOUNDS, chosen, quotient(1.0, scale), normalised, guard, reach, window, last)
     return grid
 
 
@@ -65,12 +74,11 @@ def read_domain(grid, i, K: tl.constexpr):
     if K.KNOTS > 0:
         domain = Domain(i, 0.0, 0.0, 1.0, 1.0)
     else:
-        unit, pieces = tl.div_rn(1.0, tl.where(grid.chosen == 0, 1.0, grid.chosen)), ()
-        for index in tl.static_range(4):
-            pieces = pieces + (tl.load(grid.bounds + index * K.I + tl.minimum(i, K.I - 1)) * unit,)
-        lo, hi, lo_tail, hi_tail = pieces
+        unit = quotient(1.0, tl.where(grid.chosen == 0, 1.0, grid.chosen))
+        pieces = tl.load(grid.bounds + tl.arange(0, 4) * K.I + tl.minimum(i, K.I - 1)[:, :, None]) * unit
+        lo, hi, lo_tail, hi_tail = unstack(pieces)
         width = tl.where(grid.chosen == 0, 1.0, (hi - lo) + (hi_tail - lo_tail))
-        domain = Domain(i, lo, lo_tail, width, tl.div_rn(tl.broadcast_to(grid.last, width.shape), width))
+        domain = Domain(i, lo, lo_tail, width, quotient(grid.last, width))
     return domain
 
 
@@ -79,8 +87,7 @@ def locate(x, grid, domain, K: tl.constexpr):
     """x's position t in spacings; for a knotted basis, x itself."""
     t = x.to(tl.float32)
     if K.KNOTS == 0:
-        offset, width = tl.broadcast(t - domain.lo - domain.lo_tail, domain.width)
-        t = tl.div_rn(offset, width) * grid.last  # `/` is approximate, and x = hi must land on the last centre
+        t = quotient(t - domain.lo - domain.lo_tail, domain.width) * grid.last  # x = hi lands on the last centre
         t = tl.maximum(t, -grid.reach, propagate_nan=tl.PropagateNan.ALL)
         t = tl.minimum(t, K.G - 1 + grid.reach, propagate_nan=tl.PropagateNan.ALL)
     return t
@@ -110,10 +117,24 @@ def at_centre(place, g, factor, PROFILE: tl.constexpr, K: tl.constexpr):
 
 
 @triton.jit
+def at_centres(place, first, factor, COUNT: tl.constexpr, RUN: tl.constexpr, PROFILE: tl.constexpr, K: tl.constexpr):
+    """`at_centre` for COUNT centres from `first` on, as a tuple by centre."""
+    phi, first = (), tl.cast(first, tl.float32)
+    if K.RUN > 0:
+        for j in tl.static_range(0, COUNT, RUN):
+            phi = phi + gaussian_run(place, first + j, factor, min(RUN, COUNT - j), K)
+    else:
+        for j in tl.static_range(COUNT):
+            phi = phi + (at_centre(place, first + j, factor, PROFILE, K),)
+    return phi
+
+
+@triton.jit
 def zeros_by_order(like, ORDER: tl.constexpr):
+    """Negative ones, which the compiler can leave out of a sum."""
     zeros = ()
     for _ in tl.static_range(ORDER + 1):
-        zeros = zeros + (tl.zeros(like.shape, tl.float32),)
+        zeros = zeros + (tl.full(like.shape, -0.0, tl.float32),)
     return zeros
 
 
@@ -139,8 +160,17 @@ def binomial(n, m):
 
 
 @triton.jit
+def if_normalised(totals, grid):
+    result = ()
+    for n in tl.static_range(len(totals)):
+        result = result + (tl.where(grid.normalised, totals[n], 0.0),)
+    return result
+
+
+@triton.jit
 def normalised(phi, totals, grid):
     """Leibniz's rule on phi = psi * total. It is linear, so it serves sums over the centres too."""
+    totals = if_normalised(totals, grid)
     inverse = 1 / (totals[0] + grid.guard)
     psi = ()
     for n in tl.static_range(len(totals)):
@@ -152,29 +182,15 @@ def normalised(phi, totals, grid):
 
 
 @triton.jit
-def window_totals(place, grid, PROFILE: tl.constexpr, K: tl.constexpr):
-    """The sum of phi and of its derivatives over the centres that matter to it; zeros without normalisation."""
-    if K.G <= SHORT_GRID or K.KNOTS > 0:  # a loop of known length is unrolled
-        first, count = 0.0, K.G
-    else:
-        first = tl.minimum(tl.maximum(tl.floor(place.t - (grid.window / 2 - 1)), 0.0), K.G - grid.window)
-        count = grid.window.to(tl.int32)
-    totals = zeros_by_order(place.t, K.ORDER)
-    if grid.normalised:
-        for step in range(count):
-            totals = add_scaled(totals, 1.0, at_centre(place, first + step, 1.0, PROFILE, K))
-    return totals
-
-
-@triton.jit
-def coefficients_of_phi(of_psi, place, grid, PROFILE: tl.constexpr, K: tl.constexpr):
+def coefficients_of_phi(of_psi, totals, grid):
     """The transpose of `normalised`: a and a factor, with sum_n of_psi[n] psi⁽ⁿ⁾ = factor * sum_n a[n] phi⁽ⁿ⁾."""
-    totals = window_totals(place, grid, PROFILE, K)
+    ORDER: tl.constexpr = len(of_psi) - 1
+    totals = if_normalised(totals, grid)
     inverse = 1 / (totals[0] + grid.guard)
     a = ()
-    for down in tl.static_range(K.ORDER + 1):  # from the highest order
-        rest = of_psi[K.ORDER - down]
+    for down in tl.static_range(ORDER + 1):  # from the highest order
+        rest = of_psi[ORDER - down]
         for up in tl.static_range(1, down + 1):
-            rest -= binomial(K.ORDER - down + up, up) * a[up - 1] * (totals[up] * inverse)
+            rest -= binomial(ORDER - down + up, up) * a[up - 1] * (totals[up] * inverse)
         a = (rest,) + a
     return a, inverse

@@ -1,190 +1,201 @@
-"""The primitives. In the first three, the features exist only in registers, between x's load and a product.
-
-x and s are contiguous. The weight, or the stored features, are indexed by `K`'s strides for (o or row, i, g).
-Programs are numbered along one axis, which has no 65,535 limit, and offsets that grow with the rows are 64-bit.
-"""
+"""The primitives. In the first three, the features exist only on the chip, between x's load and a product."""
 
 import triton
 import triton.language as tl
 
-from .features import (
-    add_scaled,
-    at_centre,
-    coefficients_of_phi,
-    combination,
-    locate,
-    place_of,
-    read_domain,
-    read_grid,
-    zeros_by_order,
+from .features import read_grid, zeros_by_order
+from .indexing import domain_of, in_features, in_outputs, load_inputs, load_v, outputs_of, row_tiles, split_index
+from .products import dot, finish, operand, transposed, unstack
+from .spans import add_sums, normalisation, span_features, span_phi
+from .terms import channel_coefficients, finish_channel
+from .weights import (
+    add_branch_slope,
+    centres_in,
+    feature_columns,
+    from_columns,
+    in_packed,
+    in_weight,
+    load_weight,
+    stacked,
+    with_branch,
 )
-from .products import dot, finished, in_product_layout
-from .terms import Inputs, channel_coefficients, finish_channel
-
-
-@triton.jit
-def split_index(index, size):
-    """index % size and index // size."""
-    return index % size, index // size
-
-
-@triton.jit
-def rows_of(tile, b, rows, K: tl.constexpr):
-    """The tile's first row, and which of the rows b after it exist."""
-    first_row = tl.cast(tile, tl.int64) * K.BLOCK_B
-    return first_row, b < tl.minimum(rows - first_row, K.BLOCK_B).to(tl.int32)
-
-
-@triton.jit
-def load_inputs(x, grid, domain, rows, tile, b, K: tl.constexpr):
-    """Where a tile's rows b and the domain's inputs lie in x, and their positions t."""
-    first_row, in_rows = rows_of(tile, b, rows, K)
-    at = Inputs(first_row * K.I + (b * K.I + domain.i), in_rows & (domain.i < K.I), rows.to(tl.int64) * K.I)
-    return at, locate(tl.load(x + at.offsets, at.mask, 0.0), grid, domain, K)
-
-
-@triton.jit
-def output_tile_of(channels, channel, rows, tile, b, o, K: tl.constexpr):
-    """Pointers and mask for a tile's rows b and outputs o in a (C, B, O) tensor."""
-    first_row, in_rows = rows_of(tile, b, rows, K)
-    return channels + (channel * rows.to(tl.int64) + first_row) * K.O + (b * K.O + o), in_rows & (o < K.O)
-
-
-@triton.jit
-def feature_tile_of(features, channel, rows, tile, b, i, K: tl.constexpr):
-    """Pointers to centre 0 of a tile's rows b and inputs i in a (C, B, I, G) tensor."""
-    row = channel * rows.to(tl.int64) + tl.cast(tile, tl.int64) * K.BLOCK_B + b
-    return features + row * K.STRIDE_O + i.to(tl.int64) * K.STRIDE_I
-
-
-@triton.jit
-def load_weight(weight, o, i, g, K: tl.constexpr):
-    return tl.load(weight + g * K.STRIDE_G + (o * K.STRIDE_O + i * K.STRIDE_I), (o < K.O) & (i < K.I), 0.0)
 
 
 @triton.jit(do_not_specialize=["rows", "tiles_per_part"])
-def forward(x, s, table, rows, weight, out, tiles_per_part, PROFILE: tl.constexpr, K: tl.constexpr):
-    """out (parts, C, B, O): each part of the inputs' summand of y. One product for each centre, so G is not padded."""
+def forward(x, s, table, weight, base, bias, out, rows, tiles_per_part, PROFILE: tl.constexpr, K: tl.constexpr):
+    """out (parts, C, B, O): each part of the inputs' summand of y."""
     output_tile, program = split_index(tl.program_id(0), tl.cdiv(K.O, K.BLOCK_O))
-    row_tile, summand = split_index(program, tl.cdiv(rows, K.BLOCK_B).to(tl.int32))
+    row_tile, summand = split_index(program, row_tiles(rows, K))
     channel, part = split_index(summand, K.CHANNELS)
-    grid, b = read_grid(table, K), tl.arange(0, K.BLOCK_B)[:, None]
-    o = output_tile * K.BLOCK_O + tl.arange(0, K.BLOCK_O)[None, :]
+    grid, o = read_grid(table, K), outputs_of(output_tile, K)
 
     y = tl.zeros((K.BLOCK_B, K.BLOCK_O), tl.float32)
     for input_tile in range(part * tiles_per_part, tl.minimum((part + 1) * tiles_per_part, tl.cdiv(K.I, K.BLOCK_I))):
-        i = input_tile * K.BLOCK_I + tl.arange(0, K.BLOCK_I)
-        domain = read_domain(grid, i[None, :], K)
-        at, t = load_inputs(x, grid, domain, rows, row_tile, b, K)
-        if weight.dtype.element_ty.primitive_bitwidth == 16:
-            t = in_product_layout(t)
-        place = place_of(t, grid, domain, K)
-        a, factor = coefficients_of_phi(channel_coefficients(s, at, channel, domain.gain, K), place, grid, PROFILE, K)
-        for g in range(K.G):
-            psi = combination(a, at_centre(place, g, factor, PROFILE, K))
-            w = load_weight(weight, o, i[:, None], g, K)
-            y = finished(dot(psi.to(w.dtype), w, y, K), K)
-    pointers, mask = output_tile_of(out, summand, rows, row_tile, b, o, K)
+        domain = domain_of(grid, input_tile, K)
+        at, values, place = load_inputs(x, grid, domain, rows, row_tile, K)
+        a, factor = normalisation(channel_coefficients(s, at, channel, domain.gain, K), place, grid, PROFILE, K)
+        for span in range(tl.cdiv(K.G, K.SPAN)):
+            psi = with_branch(span_features(a, span_phi(place, span, factor, PROFILE, K), grid, K), values, K)
+            for product in tl.static_range(len(K.CUTS) - 1):
+                w = transposed(load_weight(weight, base, o, input_tile, span, product, K, K.PACKED))
+                y = dot(operand(feature_columns(psi, product, w[0].dtype, K), K), w, y, K)
+            finish(y, K)
+    if bias is not None:
+        y += tl.where(part == 0, tl.load(bias + o, o < K.O, 0.0).to(tl.float32), 0.0)
+    pointers, mask = in_outputs(out, summand, rows, row_tile, o, K)
     tl.store(pointers, y, mask)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def input_grad(x, s, table, rows, weight, v, dx, ds, PROFILE: tl.constexpr, K: tl.constexpr):
-    """dx and ds, from sum_g z_g phi_g⁽ⁿ⁾ with z = v × weight. Normalising after the sum evaluates each centre once."""
-    input_tile, row_tile = split_index(tl.program_id(0), tl.cdiv(K.I, K.BLOCK_I))
-    grid, b = read_grid(table, K), tl.arange(0, K.BLOCK_B)[:, None]
-    i = input_tile * K.BLOCK_I + tl.arange(0, K.BLOCK_I)[None, :]
-    domain = read_domain(grid, i, K)
-    at, t = load_inputs(x, grid, domain, rows, row_tile, b, K)
-    place = place_of(in_product_layout(t), grid, domain, K)
+@triton.jit(do_not_specialize=["rows", "x_programs", "input_tiles_per_part", "row_tiles_per_part"])
+def gradients(
+    x, s, table, v, weight, base, dx, ds, out, base_out,
+    rows, x_programs, input_tiles_per_part, row_tiles_per_part,
+    PROFILE: tl.constexpr, FOR_X: tl.constexpr, FOR_WEIGHT: tl.constexpr,
+):  # fmt: skip
+    """`input_grad` in the first programs and `weight_grad` in the rest, each with its own constants or else left out.
 
-    total_dx = tl.zeros((K.BLOCK_B, K.BLOCK_I), tl.float32)
-    for channel in range(K.CHANNELS):
-        sums, totals = zeros_by_order(t, K.ORDER), zeros_by_order(t, K.ORDER)
-        for first_output in range(0, K.O, K.BLOCK_O):
-            o = first_output + tl.arange(0, K.BLOCK_O)
-            pointers, mask = output_tile_of(v, channel, rows, row_tile, b, o[None, :], K)
-            v_tile, totals = tl.load(pointers, mask, 0.0), zeros_by_order(t, K.ORDER)
-            for g in range(K.G):
-                z = dot(v_tile, load_weight(weight, o[:, None], i, g, K), tl.zeros_like(total_dx), K)
-                phi = at_centre(place, g, 1.0, PROFILE, K)
-                sums, totals = add_scaled(sums, z, phi), add_scaled(totals, grid.normalised.to(tl.float32), phi)
-        total_dx += finish_channel(sums, totals, grid, domain.gain, s, ds, at, channel, K)
-    if dx is not None:
-        tl.store(dx + at.offsets, total_dx, at.mask)
-
-
-@triton.jit(do_not_specialize=["rows", "tiles_per_part"])
-def weight_grad(x, s, table, rows, v, out, tiles_per_part, PROFILE: tl.constexpr, K: tl.constexpr):
-    """out (parts, C, O, I, G): the summand of each part of the rows, and of each channel.
-
-    A program takes several groups of centres, with one product for each, and they share its denominators.
+    Sharing a launch saves the host's time, and lets them run side by side where neither fills the chip.
     """
-    centre_tile, program = split_index(tl.program_id(0), tl.cdiv(K.G, K.GROUPS * K.BLOCK_G))
+    program = tl.program_id(0)
+    if FOR_X is not None and program < x_programs:
+        input_grad(program, x, s, table, rows, v, weight, base, dx, ds, input_tiles_per_part, PROFILE, FOR_X)
+    elif FOR_WEIGHT is not None:
+        program -= x_programs
+        weight_grad(
+            program, x, s, table, rows, v, weight, base, dx, out, base_out, row_tiles_per_part, PROFILE, FOR_WEIGHT
+        )
+
+
+@triton.jit
+def input_grad(
+    program, x, s, table, rows, v, weight, base, dx, ds, tiles_per_part, PROFILE: tl.constexpr, K: tl.constexpr
+):
+    """dx and ds, from sum_g z_g phi_g⁽ⁿ⁾ with z = v × weight. Normalising after the sum evaluates each centre once."""
+    row_tile, part = split_index(program, row_tiles(rows, K))
+    grid = read_grid(table, K)
+    HAS_ONE_V: tl.constexpr = K.CHANNELS == 1 and K.O <= K.BLOCK_O
+    if HAS_ONE_V:
+        only_v = operand(load_v(v, 0, rows, row_tile, outputs_of(0, K), K), K)
+
+    for input_tile in range(part * tiles_per_part, tl.minimum((part + 1) * tiles_per_part, tl.cdiv(K.I, K.BLOCK_I))):
+        domain = domain_of(grid, input_tile, K)
+        at, values, place = load_inputs(x, grid, domain, rows, row_tile, K)
+        total_dx = tl.zeros_like(values)
+        for channel in range(K.CHANNELS):
+            sums, totals = zeros_by_order(values, K.ORDER), zeros_by_order(values, K.ORDER)
+            for span in range(tl.cdiv(K.G, K.SPAN)):
+                phi = span_phi(place, span, 1.0, PROFILE, K)
+                for product in tl.static_range(len(K.CUTS) - 1):
+                    z = tl.zeros((K.BLOCK_B, centres_in(product, K.CUTS) * K.BLOCK_I), tl.float32)
+                    for output_tile in range(tl.cdiv(K.O, K.BLOCK_O)):
+                        o = outputs_of(output_tile, K)
+                        v_parts = only_v if HAS_ONE_V else operand(load_v(v, channel, rows, row_tile, o, K), K)
+                        w = load_weight(weight, base, o, input_tile, span, product, K, K.PACKED)
+                        z = dot(v_parts, w, z if K.O > K.BLOCK_O else None, K)
+                        finish(z, K)
+                    z_tiles = unstack(from_columns(z, K))
+                    sums, totals = add_sums(sums, totals, z_tiles, phi, span, K.CUTS[product], K)
+                    total_dx = add_branch_slope(total_dx, z_tiles, values, K.CUTS[product], K)
+            total_dx += finish_channel(sums, totals, grid, domain.gain, s, ds, at, channel, K)
+        if dx is not None:
+            tl.store(dx + at.offsets, total_dx, at.mask)
+
+
+@triton.jit
+def weight_grad(
+    program, x, s, table, rows, v, weight, base, dx, out, base_out, tiles_per_part,
+    PROFILE: tl.constexpr, K: tl.constexpr,
+):  # fmt: skip
+    """out (parts, C, O, I, G) and base_out (parts, O, I): the summands of each part of the rows, and of each channel.
+
+    A program that holds all of a plain layer's centres and outputs can give dx too, from the same features.
+    """
+    span, program = split_index(program, tl.cdiv(K.G, K.SPAN))
     input_tile, program = split_index(program, tl.cdiv(K.I, K.BLOCK_I))
     output_tile, summand = split_index(program, tl.cdiv(K.O, K.BLOCK_O))
     channel, part = split_index(summand, K.CHANNELS)
-    grid, b, first_centre = read_grid(table, K), tl.arange(0, K.BLOCK_B), centre_tile * (K.GROUPS * K.BLOCK_G)
-    domain = read_domain(grid, input_tile * K.BLOCK_I + tl.arange(0, K.BLOCK_I)[:, None], K)
-    o = output_tile * K.BLOCK_O + tl.arange(0, K.BLOCK_O)[None, :]
+    grid, o = read_grid(table, K), outputs_of(output_tile, K)
+    domain = domain_of(grid, input_tile, K)
 
-    totals = ()
-    for _ in tl.static_range(K.GROUPS):
-        totals = totals + (tl.zeros((K.BLOCK_G * K.BLOCK_I, K.BLOCK_O), tl.float32),)
-    last_tile = tl.minimum((part + 1) * tiles_per_part, tl.cdiv(rows, K.BLOCK_B).to(tl.int32))
-    for row_tile in range(part * tiles_per_part, last_tile):
-        at, t = load_inputs(x, grid, domain, rows, row_tile, b[None, :], K)
-        place = place_of(t, grid, domain, K)
-        a, factor = coefficients_of_phi(channel_coefficients(s, at, channel, domain.gain, K), place, grid, PROFILE, K)
-        pointers, mask = output_tile_of(v, channel, rows, row_tile, b[:, None], o, K)
-        v_tile, updated = tl.load(pointers, mask, 0.0), ()
-        for group in tl.static_range(K.GROUPS):
-            # Padding centres stand on the last one: beyond it a ratio's exponential could overflow.
-            g = tl.minimum(first_centre + group * K.BLOCK_G + tl.arange(0, K.BLOCK_G), K.G - 1).to(tl.float32)
-            psi = combination(a, at_centre(place, g[:, None, None], factor, PROFILE, K))
-            psi = tl.reshape(psi.to(v_tile.dtype), (K.BLOCK_G * K.BLOCK_I, K.BLOCK_B))
-            updated = updated + (finished(dot(psi, v_tile, totals[group], K), K),)
-        totals = updated
+    w, dweight = (), ()
+    for product in tl.static_range(len(K.CUTS) - 1):
+        dweight += (tl.zeros((centres_in(product, K.CUTS) * K.BLOCK_I, K.BLOCK_O), tl.float32),)
+        if K.GIVES_DX:
+            w += (load_weight(weight, base, o, input_tile, 0, product, K, PACKED=False),)
 
-    feature = tl.arange(0, K.BLOCK_G * K.BLOCK_I)[:, None]
-    own_i = input_tile * K.BLOCK_I + feature % K.BLOCK_I
-    for group in tl.static_range(K.GROUPS):
-        own_g = first_centre + group * K.BLOCK_G + feature // K.BLOCK_I
-        pointers = out + summand.to(tl.int64) * (K.O * K.I * K.G) + ((o * K.I + own_i) * K.G + own_g)
-        tl.store(pointers, totals[group], (own_i < K.I) & (own_g < K.G) & (o < K.O))
+    for row_tile in range(part * tiles_per_part, tl.minimum((part + 1) * tiles_per_part, row_tiles(rows, K))):
+        at, values, place = load_inputs(x, grid, domain, rows, row_tile, K)
+        a, factor = normalisation(channel_coefficients(s, at, channel, domain.gain, K), place, grid, PROFILE, K)
+        v_parts = operand(load_v(v, channel, rows, row_tile, o, K), K)
+        phi = span_phi(place, span, factor, PROFILE, K)
+        if K.GIVES_DX:
+            sums, totals = zeros_by_order(values, K.ORDER), zeros_by_order(values, K.ORDER)
+            total_dx = tl.zeros_like(values)
+            for product in tl.static_range(len(K.CUTS) - 1):
+                z_tiles = unstack(from_columns(dot(v_parts, w[product], None, K), K))
+                sums, totals = add_sums(sums, totals, z_tiles, phi, 0, K.CUTS[product], K)
+                total_dx = add_branch_slope(total_dx, z_tiles, values, K.CUTS[product], K)
+            total_dx += finish_channel(sums, totals, grid, domain.gain, None, None, at, 0, K)
+            tl.store(dx + at.offsets, total_dx, at.mask)
+        psi, updated = with_branch(span_features(a, phi, grid, K), values, K), ()
+        for product in tl.static_range(len(K.CUTS) - 1):
+            features = feature_columns(psi, product, v.dtype.element_ty, K).T
+            updated += (dot(operand(features, K), v_parts, dweight[product], K),)
+            finish(updated[product], K)
+        dweight = updated
+
+    out += summand.to(tl.int64) * (K.O * K.I * K.G)
+    if K.BRANCH:
+        base_out += summand.to(tl.int64) * (K.O * K.I)
+    for product in tl.static_range(len(K.CUTS) - 1):
+        pointers, mask = in_weight(out, base_out, o, input_tile, span, product, K)
+        tl.store(pointers, from_columns(dweight[product].T, K), mask)
+
+
+@triton.jit
+def pack(weight, base, packed, PROFILE: tl.constexpr, K: tl.constexpr):
+    """The weight and the base weight, as the operands that the kernel with these constants will load."""
+    output_tile, program = split_index(tl.program_id(0), tl.cdiv(K.O, K.BLOCK_O))
+    span, input_tile = split_index(program, tl.cdiv(K.G, K.SPAN))
+    o = outputs_of(output_tile, K)
+    for product in tl.static_range(len(K.CUTS) - 1):
+        parts = load_weight(weight, base, o, input_tile, span, product, K, PACKED=False)
+        for part in tl.static_range(len(parts)):
+            tl.store(in_packed(packed, o, input_tile, span, product, K) + part * K.PACKED, parts[part])
 
 
 @triton.jit(do_not_specialize=["rows"])
-def expand(x, s, table, rows, out, PROFILE: tl.constexpr, K: tl.constexpr):
+def expand(x, s, table, out, rows, PROFILE: tl.constexpr, K: tl.constexpr):
     """out (C, B, I, G): each channel's features."""
     input_tile, program = split_index(tl.program_id(0), tl.cdiv(K.I, K.BLOCK_I))
     channel, row_tile = split_index(program, K.CHANNELS)
-    grid, b = read_grid(table, K), tl.arange(0, K.BLOCK_B)[:, None]
-    i = input_tile * K.BLOCK_I + tl.arange(0, K.BLOCK_I)[None, :]
-    domain = read_domain(grid, i, K)
-    at, t = load_inputs(x, grid, domain, rows, row_tile, b, K)
-    place, pointers = place_of(t, grid, domain, K), feature_tile_of(out, channel, rows, row_tile, b, i, K)
-    a, factor = coefficients_of_phi(channel_coefficients(s, at, channel, domain.gain, K), place, grid, PROFILE, K)
-    for g in range(K.G):
-        tl.store(pointers + g * K.STRIDE_G, combination(a, at_centre(place, g, factor, PROFILE, K)), at.mask)
+    grid = read_grid(table, K)
+    domain = domain_of(grid, input_tile, K)
+    at, _, place = load_inputs(x, grid, domain, rows, row_tile, K)
+    a, factor = normalisation(channel_coefficients(s, at, channel, domain.gain, K), place, grid, PROFILE, K)
+    for span in range(tl.cdiv(K.G, K.SPAN)):
+        psi = span_features(a, span_phi(place, span, factor, PROFILE, K), grid, K)
+        for product in tl.static_range(len(K.CUTS) - 1):
+            pointers, mask = in_features(out, channel, at, span, product, K)
+            tl.store(pointers, stacked(psi, product, K), mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def contract(x, s, table, rows, z, dx, ds, PROFILE: tl.constexpr, K: tl.constexpr):
+def contract(x, s, table, z, dx, ds, rows, PROFILE: tl.constexpr, K: tl.constexpr):
     """`input_grad` from a stored z, (C, B, I, G)."""
     input_tile, row_tile = split_index(tl.program_id(0), tl.cdiv(K.I, K.BLOCK_I))
-    grid, b = read_grid(table, K), tl.arange(0, K.BLOCK_B)[:, None]
-    i = input_tile * K.BLOCK_I + tl.arange(0, K.BLOCK_I)[None, :]
-    domain = read_domain(grid, i, K)
-    at, t = load_inputs(x, grid, domain, rows, row_tile, b, K)
-    place, total_dx = place_of(t, grid, domain, K), tl.zeros_like(t)
+    grid = read_grid(table, K)
+    domain = domain_of(grid, input_tile, K)
+    at, values, place = load_inputs(x, grid, domain, rows, row_tile, K)
+    total_dx = tl.zeros_like(values)
     for channel in range(K.CHANNELS):
-        pointers = feature_tile_of(z, channel, rows, row_tile, b, i, K)
-        sums, totals = zeros_by_order(t, K.ORDER), zeros_by_order(t, K.ORDER)
-        for g in range(K.G):
-            phi = at_centre(place, g, 1.0, PROFILE, K)
-            sums = add_scaled(sums, tl.load(pointers + g * K.STRIDE_G, at.mask, 0.0).to(tl.float32), phi)
-            totals = add_scaled(totals, grid.normalised.to(tl.float32), phi)
+        sums, totals = zeros_by_order(values, K.ORDER), zeros_by_order(values, K.ORDER)
+        for span in range(tl.cdiv(K.G, K.SPAN)):
+            phi = span_phi(place, span, 1.0, PROFILE, K)
+            for product in tl.static_range(len(K.CUTS) - 1):
+                pointers, mask = in_features(z, channel, at, span, product, K)
+                z_tiles = unstack(tl.load(pointers, mask, 0.0).to(tl.float32))
+                sums, totals = add_sums(sums, totals, z_tiles, phi, span, K.CUTS[product], K)
         total_dx += finish_channel(sums, totals, grid, domain.gain, s, ds, at, channel, K)
     if dx is not None:
         tl.store(dx + at.offsets, total_dx, at.mask)

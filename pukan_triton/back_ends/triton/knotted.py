@@ -117,11 +117,22 @@ def softmax(place, g, factor, K: tl.constexpr):
 
 
 @triton.jit
+def sine_within_a_quarter(turns):
+    """sin(2π turns), by Taylor's series. `tl.sin` keeps a stack for huge angles, which would count as a spill."""
+    angle, series = turns * TAU, 1.0
+    for done in tl.static_range(6):
+        series = 1 - angle * angle * series * (1 / ((12 - 2 * done) * (13 - 2 * done)))
+    return angle * series
+
+
+@triton.jit
 def wave(place, g, factor, K: tl.constexpr):
     frequency = tl.load(place.knots + g)
     turns = frequency * place.t
-    angle = (turns - tl.floor(turns + 0.5) + tl.load(place.knots + K.G + g)) * TAU
-    sine, cosine = tl.sin(angle) * factor, tl.cos(angle) * factor
+    turns = turns - tl.floor(turns + 0.5) + tl.load(place.knots + K.G + g)
+    turns -= tl.floor(turns + 0.5)
+    mirrored = tl.where(tl.abs(turns) > 0.25, tl.where(turns > 0, 0.5, -0.5) - turns, turns)
+    sine, cosine = sine_within_a_quarter(mirrored) * factor, sine_within_a_quarter(0.25 - tl.abs(turns)) * factor
     return times_gain((sine, cosine, -sine, -cosine, sine, cosine), frequency * TAU)
 
 

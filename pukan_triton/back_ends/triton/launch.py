@@ -1,237 +1,155 @@
-"""Each kernel's launch: its arguments, its tile, and how its sum is split to fill the chip."""
+"""The kernels' launches: their arguments, and how a sum is split to fill the chip.
 
-import functools
-import itertools
-import math
+A small step is mostly the host's time, so all that follows from a call's shapes is worked out once, as a `Launch`.
+"""
+
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
-from ...bases import Basis, Knotted
-from ...bases.knotted import Bumps
 from ...grid import GridTable
-from ..protocol import Terms, Wanted, channel_count, empty_gradients, highest_order, plain_memory
-from . import kernels, knotted, profiles, tiles
+from ..protocol import Layer, Terms, Wanted, empty_gradients, output_shape, plain_memory
+from . import tiles
+from .variants import Constants, Problem, TooLarge, Variant, cdiv, variants
+
+Launch = Callable[..., None]  # takes x, s and the table, and then the kernel's own tensors
+Planner = Callable[[Problem, int, int], Launch]  # from the rows, and by how many sizes the tiles step down
+
+_launches: dict[tuple[Any, ...], tuple[int, Launch]] = {}  # each with its step
 
 
-class Constants(NamedTuple):
-    """What a kernel is compiled for. Kernels know it as `K`."""
-
-    I: int
-    O: int
-    G: int
-    STRIDE_O: int  # of the weight; or of the stored features, with rows for outputs
-    STRIDE_I: int
-    STRIDE_G: int
-    CONSTANTS: tuple[float, ...]
-    CHANNELS: int
-    TERM_INDICES: tuple[int, ...]  # see terms.py
-    TERM_ORDERS: tuple[int, ...]
-    ORDER: int
-    PRECISION: str
-    IS_PTX: bool
-    BLOCK_B: int
-    BLOCK_I: int
-    BLOCK_O: int
-    BLOCK_G: int
-    GROUPS: int
-    SLOT: int = 0  # these two are for a grid
-    WINDOW: tuple[float, ...] = ()
-    KNOTS: int = 0  # and the rest for a knotted basis; this is the length of a row
-    IS_BUMP: bool = False
-    DEGREE: int = 0
-    FORGIVING: bool = False
-    NORMALIZE: bool = False
-    GUARD: float = 1.0
+def forward(x: Tensor, s: Tensor | None, layer: Layer, terms: Terms) -> Tensor:
+    grid, weight, base, bias = layer
+    y = weight.new_empty(*output_shape(x, weight, s, terms))
+    call = weight.shape, weight.dtype, terms, base is not None, None
+    _launch(_forward, call, x, s, grid, weight, base, bias, y)
+    return y
 
 
-class Problem(NamedTuple):
-    """What the choice of a compiled kernel depends on. The shape, strides and itemsize are the weight's."""
+def _forward(problem: Problem, rows: int, step: int) -> Launch:
+    variant, pack = variants("forward", problem, step)
+    (K,) = variant.constants
+    programs = K.CHANNELS * cdiv(rows, K.BLOCK_B) * cdiv(K.O, K.BLOCK_O)
+    parts, tiles_per_part = _split(cdiv(K.I, K.BLOCK_I), programs, problem.device, least=4)
 
-    kernel: str
-    device: torch.device
-    shape: torch.Size
-    strides: tuple[int, ...]
-    itemsize: int
-    products: str
-    basis: Basis | Knotted
-    terms: Terms
-    plain: bool
+    def launch(x: Tensor, s: Any, table: Tensor, weight: Tensor, base: Any, bias: Any, y: Tensor) -> None:
+        summands = _summands(y, parts)
+        variant.run(
+            programs * parts, (x, s, table, *_packed(pack, weight, base), bias, summands), (rows, tiles_per_part)
+        )
+        _add_up(summands, y)
 
-
-class Variant(NamedTuple):
-    constants: Constants
-    options: dict[str, Any]  # the keywords of its launch
-    compiled: dict[tuple[Any, ...], Any]  # by what Triton specialises on in the arguments
+    return launch
 
 
-def forward(x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, terms: Terms, out: Tensor) -> None:
-    def launch(K: Constants, run: Callable[..., None]) -> None:
-        programs = K.CHANNELS * _cdiv(len(x), K.BLOCK_B) * _cdiv(K.O, K.BLOCK_O)
-        parts, tiles_per_part = _split(_cdiv(K.I, K.BLOCK_I), programs, x.device, least=4)
-        summands = _summands(out, parts)
-        run(programs * parts, weight, summands, tiles_per_part)
-        _add_up(summands, out)
-
-    _launch("forward", launch, x, s, grid, terms, weight)
-
-
-def input_grad(
-    x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, grid: GridTable, terms: Terms, *dx_and_ds: Tensor | None
-) -> None:
-    def launch(K: Constants, run: Callable[..., None]) -> None:
-        run(_tiles_of_x(x, K), weight, v, *dx_and_ds)
-
-    _launch("input_grad", launch, x, s, grid, terms, weight, for_x=dx_and_ds[0] is not None)
+def gradients(
+    x: Tensor, s: Tensor | None, v: Tensor, layer: Layer, terms: Terms, wanted: Wanted
+) -> tuple[Tensor | None, ...]:
+    """For x, the weight, s and the base weight. The two weights' gradients come together."""
+    grid, weight, base, _ = layer
+    dbase = torch.empty_like(base) if wanted.weight and base is not None else None
+    results = *empty_gradients(x, weight, s, wanted), dbase
+    call = weight.shape, weight.dtype, terms, base is not None, wanted
+    _launch(_gradients, call, x, s, grid, plain_memory(v), weight, base, results)
+    return results
 
 
-def weight_grad(x: Tensor, s: Tensor | None, v: Tensor, grid: GridTable, terms: Terms, out: Tensor) -> None:
-    def launch(K: Constants, run: Callable[..., None]) -> None:
-        programs = K.CHANNELS * math.prod(map(_cdiv, out.shape, (K.BLOCK_O, K.BLOCK_I, K.GROUPS * K.BLOCK_G)))
-        parts, tiles_per_part = _split(_cdiv(len(x), K.BLOCK_B), programs, x.device, least=2)
-        summands = _summands(out, parts * K.CHANNELS)
-        run(programs * parts, v, summands, tiles_per_part)
-        _add_up(summands, out)
+def _gradients(problem: Problem, rows: int, step: int) -> Launch:
+    variant, pack = variants("gradients", problem, step)
+    for_x, for_weight = variant.constants
+    x_programs = weight_programs = input_tiles_per_part = row_tiles_per_part = summand_count = 0
+    if K := for_x:
+        programs = cdiv(rows, K.BLOCK_B)
+        parts, input_tiles_per_part = _split(cdiv(K.I, K.BLOCK_I), programs, problem.device, least=1)
+        x_programs = programs * parts
+    if K := for_weight:
+        programs = K.CHANNELS * _tiles_of_weight(K)
+        parts, row_tiles_per_part = _split(cdiv(rows, K.BLOCK_B), programs, problem.device, least=2)
+        weight_programs, summand_count = programs * parts, K.CHANNELS * parts
+    counts = rows, x_programs, input_tiles_per_part, row_tiles_per_part
 
-    _launch("weight_grad", launch, x, s, grid, terms, out)
+    def launch(x: Tensor, s: Any, table: Tensor, v: Tensor, weight: Tensor, base: Any, results: Any) -> None:
+        dx, dweight, ds, dbase = results
+        summands, base_summands = _summands(dweight, summand_count), _summands(dbase, summand_count)
+        tensors = x, s, table, v, *_packed(pack, weight, base), dx, ds, summands, base_summands
+        variant.run(x_programs + weight_programs, tensors, counts)
+        _add_up(summands, dweight)
+        _add_up(base_summands, dbase)
+
+    return launch
 
 
 def expand(x: Tensor, s: Tensor | None, grid: GridTable, terms: Terms, out: Tensor) -> None:
-    _launch("expand", lambda K, run: run(K.CHANNELS * _tiles_of_x(x, K), out), x, s, grid, terms, out[0, :1])
+    _launch(_stored, ((1, *out.shape[2:]), out.dtype, terms, False, None), x, s, grid, out)
 
 
 def contract(
     x: Tensor, s: Tensor | None, z: Tensor, grid: GridTable, terms: Terms, wanted: Wanted
 ) -> tuple[Tensor | None, Tensor | None]:
-    (dx, _, ds), z = empty_gradients(x, None, s, wanted), z.resolve_neg() if z.mT.is_contiguous() else plain_memory(z)
-    _launch("contract", lambda K, run: run(_tiles_of_x(x, K), z, dx, ds), x, s, grid, terms, z[0, :1], wanted.x)
+    dx, _, ds = empty_gradients(x, None, s, wanted)
+    _launch(_stored, ((1, *z.shape[2:]), z.dtype, terms, False, wanted), x, s, grid, plain_memory(z), dx, ds)
     return dx, ds
 
 
-def _launch(
-    name: str,
-    launch: Callable[[Constants, Callable[..., None]], None],
-    x: Tensor,
-    s: Tensor | None,
-    grid: GridTable,
-    terms: Terms,
-    like: Tensor,
-    for_x: bool = False,
-) -> None:
-    """Call `launch` with the first variant that fits the card. `like` has the weight's shape, layout and dtype."""
-    shared = plain_memory(x), None if s is None else plain_memory(s), grid.values, len(x)
-    products = tiles.precision(like.dtype, tiles.card(x.device))
-    problem = Problem(name, x.device, like.shape, like.stride(), like.itemsize, products, grid.basis, terms, s is None)
-    candidates = variants(problem, highest_order(terms, for_x))
-    with torch.cuda.device(x.device.index if x.is_cuda else -1):  # Triton launches on the current device
-        for variant in tuple(candidates):
-            try:
-                return launch(variant.constants, functools.partial(_run, name, variant, shared))
-            except triton.OutOfResources:
-                if variant is candidates[-1]:
-                    raise
-                candidates[:] = [other for other in candidates if other is not variant]
+def _stored(problem: Problem, rows: int, step: int) -> Launch:
+    """`expand` has programs for each channel, and `contract` loops over the channels."""
+    variant, _ = variants("contract" if problem.wanted else "expand", problem, step)
+    (K,) = variant.constants
+    programs = (1 if problem.wanted else K.CHANNELS) * cdiv(rows, K.BLOCK_B) * cdiv(K.I, K.BLOCK_I)
+    return lambda *tensors: variant.run(programs, tensors, (rows,))
 
 
-def _run(name: str, variant: Variant, shared: tuple[Any, ...], programs: int, *own: Any) -> None:
-    """Triton's own dispatch takes longer than the launch, so only the first call of each kind goes through it."""
-    arguments = (*shared, *own)
-    kind = tuple(map(_specialisation, arguments))
-    if kernel := variant.compiled.get(kind):
-        kernel[programs, 1, 1](*arguments, variant.options["PROFILE"], variant.options["K"])
-        return
-    kernel = getattr(kernels, name)[(programs,)](*arguments, **variant.options)
-    if variant.constants.IS_PTX:  # for AMD, Triton also specialises on the tensors' sizes
-        variant.compiled[kind] = kernel
+def _launch(planner: Planner, call: tuple[Any, ...], x: Tensor, s: Any, grid: GridTable, *own: Any) -> None:
+    """Launch in the largest tiles that fit the card. `call` holds the first fields of a `Problem`."""
+    if x.is_cuda and x.get_device() != torch.cuda.current_device():  # Triton launches on the current device
+        with torch.cuda.device(x.device):
+            return _launch(planner, call, x, s, grid, *own)
+    device, rows, dtype = x.device, x.shape[0], call[1]
+    fields = *call, device, tiles.precision(dtype, tiles.card(device)), grid.basis, s is None
+    key, tensors = (planner, rows, x.dtype, fields), (plain_memory(x), s if s is None else plain_memory(s), grid.values)
+    step, launch = _launches.get(key, (0, None))
+    while True:
+        if launch is None:
+            if len(_launches) >= 4096:
+                _launches.clear()
+            launch = planner(Problem._make((*fields, rows >= tiles.PACK_FROM_ROWS)), rows, step)
+            _launches[key] = step, launch
+        try:
+            return launch(*tensors, *own)
+        except (TooLarge, triton.OutOfResources):
+            if step == tiles.LAST_STEP:
+                raise
+            step, launch = step + 1, None
 
 
-def _specialisation(argument: Tensor | int | None) -> Any:
-    """A tensor's dtype and alignment, or whether a count needs 64 bits."""
-    if isinstance(argument, Tensor):
-        return argument.dtype, argument.data_ptr() % 16 == 0
-    return None if argument is None else argument >= 2**31
+def _packed(pack: Variant | None, weight: Tensor, base: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The weight and the base weight as a kernel takes them. A packed weight holds both."""
+    if pack is None:
+        return weight, base
+    (K,) = pack.constants
+    packed = weight.new_empty(K.PACKED * (2 if K.PRECISION == "tf32x3" else 1))
+    pack.run(_tiles_of_weight(K), (weight, base, packed), ())
+    return packed, None
 
 
-@functools.lru_cache(maxsize=1024)
-def variants(problem: Problem, order: int) -> list[Variant]:
-    """One for each tile, in order of preference. `_launch` strikes out those that prove too large for the device."""
-    name, device, shape, strides, itemsize, products, basis, terms, plain = problem
-    if (profile := getattr(profiles, basis.family, getattr(knotted, basis.family, None))) is None:
-        raise NotImplementedError(f"the {basis.name} basis needs a function {basis.family!r} in triton/profiles.py")
-    outputs, inputs, centres = shape
-    by_channel = [[(t, n) for t, (c, n) in enumerate(terms) if c == channel] for channel in range(channel_count(terms))]
-    indices, orders = zip(*itertools.chain(*itertools.zip_longest(*by_channel, fillvalue=(-1, -1))), strict=True)
-
-    def variant(tile: tiles.Tile) -> Variant:
-        constants = Constants(
-            I=inputs,
-            O=outputs,
-            G=centres,
-            STRIDE_O=strides[0] if outputs > 1 else inputs * centres,  # torch gives an axis of one any stride
-            STRIDE_I=strides[1],
-            STRIDE_G=strides[2],
-            CONSTANTS=basis.constants,
-            CHANNELS=len(by_channel),
-            TERM_INDICES=indices,
-            TERM_ORDERS=orders,
-            ORDER=order,
-            PRECISION=products,
-            IS_PTX=tiles.card(device).is_ptx,
-            BLOCK_B=tile.rows,
-            BLOCK_I=tile.inputs,
-            BLOCK_O=tile.outputs,
-            BLOCK_G=tile.centres,
-            GROUPS=tile.groups,
-            **_basis_constants(basis, centres, order),
-        )
-        # Triton 3.6 compiles a field as a constant only if it is wrapped, and its interpreter needs plain values.
-        K = constants if triton.knobs.runtime.interpret else Constants._make(map(tl.constexpr, constants))
-        options = {
-            "PROFILE": profile,
-            "K": K,
-            "num_warps": tile.warps,
-            "num_stages": tile.stages,
-            "enable_fp_fusion": True,
-        }
-        return Variant(constants, options, {})
-
-    # A knotted basis holds as many values for each input as derivatives do.
-    is_small = plain and isinstance(basis, Basis)
-    return [variant(tile) for tile in tiles.choices(name, shape, itemsize, products, is_small)]
-
-
-def _basis_constants(basis: Basis | Knotted, centres: int, order: int) -> dict[str, Any]:
-    if isinstance(basis, Basis):
-        return {"SLOT": basis.slot, "WINDOW": tuple(basis.window(torch.float32, order))}
-    return {
-        "KNOTS": basis.row_length(centres),
-        "IS_BUMP": isinstance(basis, Bumps),
-        "DEGREE": basis.degree,
-        "FORGIVING": basis.forgiving,
-        "NORMALIZE": basis.normalize,
-        "GUARD": basis.guard if basis.normalize else 1.0,
-    }
-
-
-def _tiles_of_x(x: Tensor, K: Constants) -> int:
-    return _cdiv(len(x), K.BLOCK_B) * _cdiv(K.I, K.BLOCK_I)
+def _tiles_of_weight(K: Constants) -> int:
+    return cdiv(K.O, K.BLOCK_O) * cdiv(K.I, K.BLOCK_I) * cdiv(K.G, K.SPAN)
 
 
 def _split(steps: int, programs: int, device: torch.device, least: int) -> tuple[int, int]:
-    """A sum's parts, and the steps in each, so that about four programs run on each processor."""
-    each = max(least, _cdiv(steps, max(1, 4 * tiles.card(device).processors // programs)))
-    return _cdiv(steps, each), each
+    """A sum's parts, and the steps in each, so that about two programs run on each processor."""
+    each = max(least, cdiv(steps, max(1, 2 * tiles.card(device).processors // programs)))
+    return cdiv(steps, each), each
 
 
-def _summands(out: Tensor, count: int) -> Tensor:
-    return out if count == 1 else out.new_empty((count, *out.shape), dtype=torch.float32)
+def _summands(out: Tensor | None, count: int) -> Tensor | None:
+    return out if count == 1 or out is None else out.new_empty(count, *out.shape, dtype=torch.float32)
 
 
-def _add_up(summands: Tensor, out: Tensor) -> None:
+def _add_up(summands: Any, out: Any) -> None:
     """In a fixed order, so that results are deterministic, as they would not be with atomic adds."""
     if summands is out:
         return
@@ -239,7 +157,3 @@ def _add_up(summands: Tensor, out: Tensor) -> None:
         torch.sum(summands, 0, out=out)
     else:
         out.copy_(summands.sum(0))
-
-
-def _cdiv(a: int, b: int) -> int:
-    return -(-a // b)

@@ -1,41 +1,110 @@
-"""Tensor-core products, in the forms that come out right as compiled."""
+"""Tensor-core products, in the forms that come out right as compiled.
+
+An operand is a tuple of parts: the tile itself, or for exact float32 a head that TF32 can hold and the rest.
+"""
 
 import triton
 import triton.language as tl
 
+TF32_BITS, HALF_A_TF32_STEP = tl.constexpr(-(2**13)), tl.constexpr(2**12)
+
+
+@triton.jit
+def operand(x, K: tl.constexpr):
+    """Tensor cores truncate what they are given, which would bias the result, so it is rounded here."""
+    if K.PRECISION == "tf32x3":
+        head = ((x.to(tl.int32, bitcast=True) + HALF_A_TF32_STEP) & TF32_BITS).to(tl.float32, bitcast=True)
+        parts = (head, x - head)
+    elif K.PRECISION == "tf32" and K.IS_PTX:
+        parts = (tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, pack=1),)
+    else:
+        parts = (x,)
+    return parts
+
+
+@triton.jit
+def transposed(parts):
+    result = ()
+    for part in tl.static_range(len(parts)):
+        result += (parts[part].T,)
+    return result
+
 
 @triton.jit
 def dot(a, b, total, K: tl.constexpr):
-    if K.PRECISION == "widened":  # Triton's interpreter cannot multiply bfloat16
-        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
-    elif K.PRECISION == "tf32" and K.IS_PTX:
-        total = tl.dot(nearest_tf32(a), nearest_tf32(b), total, input_precision="tf32")
+    """a × b, plus `total` unless that is None."""
+    if K.PRECISION == "tf32x3":
+        # Tensor cores truncate their sums too, so the small terms go first and the total is added outside.
+        product = tl.dot(a[0], b[1], tl.dot(a[1], b[0], input_precision="tf32"), input_precision="tf32")
+        product = tl.dot(a[0], b[0], product, input_precision="tf32")
+        if total is not None:
+            product += total
+    elif K.PRECISION == "widened":  # Triton's interpreter cannot multiply bfloat16
+        product = tl.dot(a[0].to(tl.float32), b[0].to(tl.float32), total, input_precision="ieee")
     else:
-        total = tl.dot(a, b, total, input_precision=K.PRECISION)
-    return total
+        product = tl.dot(a[0], b[0], total, input_precision=K.PRECISION)
+    return product
 
 
 @triton.jit
-def nearest_tf32(x):
-    """Tensor cores truncate their operands, which more than doubles the error."""
-    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
-
-
-@triton.jit
-def finished(total, K: tl.constexpr):
-    """`total`, once the product that makes it is complete.
+def finish(total, K: tl.constexpr):
+    """Wait for the product that makes `total`.
 
     On Hopper a product that only feeds the next one stays in flight, and the next features then overwrite the
-    registers that it is still reading (triton-lang/triton#9433). Any other use of the result makes Triton wait for it.
-    This use is a move that Triton cannot see through and that ptxas removes.
+    registers that it is still reading (triton-lang/triton#9433). Any other use of the result makes Triton wait for it,
+    even this one, which has no instructions.
     """
-    if K.IS_PTX:
-        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, is_pure=True, pack=1)
-    return total
+    if K.IS_PTX and K.PRECISION != "tf32x3":  # whose total is added outside, which is such a use
+        tl.inline_asm_elementwise("", "=r,r", [total], tl.float32, is_pure=False, pack=1)
 
 
 @triton.jit
-def in_product_layout(t):
-    """t, spread over threads as a product's result is. What is made from it then meets products without a trip
-    through shared memory for every centre."""
-    return t + tl.dot(tl.zeros((t.shape[0], 16), tl.float16), tl.zeros((16, t.shape[1]), tl.float16))
+def opaque(x, K: tl.constexpr):
+    """x, with its origin hidden. Triton 3.9's LLVM can abort when it vectorises values that come out of a branch."""
+    if K.IS_PTX:
+        x = tl.inline_asm_elementwise("", "=r,0", [x], tl.float32, is_pure=True, pack=1)
+    return x
+
+
+@triton.jit
+def in_product_layout(tile):
+    """The tile, spread over threads as a product's result is. Each thread then makes the very features that a
+    product needs from it, with no trip through shared memory."""
+    zero = tl.dot(tl.zeros((tile.shape[0], 16), tl.float16), tl.zeros((16, tile.shape[1]), tl.float16))
+    return tile - zero  # Triton would turn a sum into the product's accumulator
+
+
+@triton.constexpr_function
+def log2(n):
+    return n.bit_length() - 1
+
+
+@triton.jit
+def stack(tiles, FIRST: tl.constexpr, COUNT: tl.constexpr):
+    """COUNT of the (rows, inputs) tiles as (rows, inputs, COUNT), with zeros for those beyond the last."""
+    joined = ()
+    for j in tl.static_range(FIRST, min(FIRST + COUNT, len(tiles))):
+        joined = joined + (tiles[j],)
+    for _ in tl.static_range(len(tiles), FIRST + COUNT):
+        joined = joined + (tl.zeros_like(tiles[0]),)
+    for _ in tl.static_range(log2(COUNT)):
+        pairs = ()
+        for j in tl.static_range(len(joined) // 2):
+            pairs = pairs + (tl.join(joined[j], joined[j + len(joined) // 2]),)
+        joined = pairs
+    return tl.reshape(joined[0], (tiles[0].shape[0], tiles[0].shape[1], COUNT))
+
+
+@triton.jit
+def unstack(stacked):
+    """The inverse of `stack`."""
+    ROWS: tl.constexpr = stacked.shape[0]
+    INPUTS: tl.constexpr = stacked.shape[1]
+    tiles = (tl.reshape(stacked, [ROWS, INPUTS] + [2] * log2(stacked.shape[2])),)
+    for _ in tl.static_range(log2(stacked.shape[2])):
+        evens, odds = (), ()
+        for j in tl.static_range(len(tiles)):
+            even, odd = tl.split(tiles[j])
+            evens, odds = evens + (even,), odds + (odd,)
+        tiles = evens + odds
+    return tiles

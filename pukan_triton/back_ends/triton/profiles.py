@@ -9,6 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .products import opaque
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -42,13 +44,52 @@ def further_than_anchor(place, g):
 
 @triton.jit
 def gaussian(place, g, factor, CONSTANTS: tl.constexpr, ORDER: tl.constexpr):
-    rate, steps = place.inverse_scale * place.inverse_scale, g - place.anchor
-    phi = (factor * tl.exp2(steps * ((2 * rate * LOG2_E) * (place.t - place.anchor) - (rate * LOG2_E) * steps)),)
+    return hermite(gaussian_decay(place, g, factor), place, g, 0, ORDER)
+
+
+@triton.jit
+def gaussian_decay(place, g, factor):
+    rate, steps = place.inverse_scale * place.inverse_scale * LOG2_E, g - place.anchor
+    return factor * tl.exp2(steps * ((2 * rate) * (place.t - place.anchor) + -rate * steps))
+
+
+@triton.jit
+def hermite(decay, place, first, j, ORDER: tl.constexpr):
+    """The Gaussian at centre first + j, and its derivatives."""
+    phi, rate = (decay,), 2 * place.inverse_scale * place.inverse_scale
     for n in tl.static_range(ORDER):
-        slope = (2 * rate) * steps * phi[n]
+        slope = (rate * (first - place.anchor) + rate * j) * phi[n]
         if n > 0:
-            slope -= tl.where(place.is_ratio, 0.0, 2 * n * rate) * phi[n - 1]
+            slope -= tl.where(place.is_ratio, 0.0, n * rate) * phi[n - 1]
         phi = phi + (slope,)
+    return phi
+
+
+@triton.jit
+def gaussian_run(place, first, factor, COUNT: tl.constexpr, K: tl.constexpr):
+    """`gaussian` at COUNT centres from `first` on, with two exponentials in all.
+
+    Each value is its neighbour's times a ratio, and each ratio is the one before times a constant. The walk starts at
+    the end nearer to t, so it climbs for at most half the run. A narrow Gaussian would lose digits even on that way.
+    """
+    if place.inverse_scale <= 1:
+        rate, last = place.inverse_scale * place.inverse_scale * LOG2_E, first + (COUNT - 1)
+        from_first, from_last = place.t - first, last - place.t
+        goes_down = from_last < from_first
+        walk = (gaussian_decay(place, tl.where(goes_down, last, first), factor),)
+        ratio = tl.exp2((2 * rate) * tl.minimum(from_first, from_last) - rate)
+        for step in tl.static_range(1, COUNT):
+            walk = walk + (walk[step - 1] * (ratio * tl.exp2(rate * (2.0 - 2 * step))),)
+        decays = ()
+        for j in tl.static_range(COUNT):
+            decays = decays + (opaque(tl.where(goes_down, walk[COUNT - 1 - j], walk[j]), K),)
+    else:
+        decays = ()
+        for j in tl.static_range(COUNT):
+            decays = decays + (opaque(gaussian_decay(place, first + j, factor), K),)
+    phi = ()
+    for j in tl.static_range(COUNT):
+        phi = phi + (hermite(decays[j], place, first, j, K.ORDER),)
     return phi
 
 
