@@ -2,6 +2,7 @@
 
 Needs only torch, Triton, numpy, pytest and matplotlib. It prints its tables, and writes tests.log, timings.json,
 timings.md and timings.png as it goes. With no GPU it rehearses every step on the CPU, in Triton's interpreter.
+With --sweep it instead times the candidate tiles and routes, and writes the winners to tiles.txt.
 """
 
 import argparse
@@ -77,13 +78,31 @@ def run_timings(options: argparse.Namespace, scratch: Path, races: list[str]) ->
     return passed
 
 
+def run_sweep(options: argparse.Namespace, scratch: Path) -> bool:
+    """Shares of the sweep compile side by side, and then one process has the card to itself."""
+    shares = min(os.cpu_count() or 1, 16)
+    arguments = ["-m", "bench.tile_sweep", "--seconds=0"]
+    deadline = time.monotonic() + 0.7 * options.sweep_seconds
+    for job in [start(f"compiling {k + 1}", [*arguments, f"--share={k}/{shares}"], scratch) for k in range(shares)]:
+        finish(job, deadline, options.out)  # what it leaves undone is compiled later
+    job = start("sweep", ["-m", "bench.tile_sweep"], scratch)
+    passed = finish(job, deadline + 0.3 * options.sweep_seconds, options.out)
+    (options.out / "tiles.txt").write_bytes(job.log.read_bytes())
+    print(*[line for line in job.log.read_text().splitlines() if not line.startswith("#")], sep="\n")
+    return passed
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu_check", description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results/gpu"), help="a folder")
     parser.add_argument("--tests", nargs="*", default=TEST_FILES, choices=TEST_FILES, help="none skips the tests")
     parser.add_argument("--test-seconds", type=float, default=220)
     parser.add_argument("--timing-seconds", type=float, default=330, help="0 skips the timings")
+    parser.add_argument("--sweep", action="store_true", help="time the tiles and routes, and do nothing else")
+    parser.add_argument("--sweep-seconds", type=float, default=560)
     options, gpu = parser.parse_args(), torch.cuda.is_available()
+    if options.sweep and not gpu:
+        parser.error("--sweep needs a GPU")
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "tests.log").write_text("")
     print(torch.cuda.get_device_name() if gpu else "No GPU: a rehearsal, whose timings mean nothing.", flush=True)
@@ -91,6 +110,8 @@ def main() -> None:
 
     races = list(dict.fromkeys([*TELLING_RACES, *GPU_SHAPES])) if gpu else ["--shape=20,3,2,4"]
     with tempfile.TemporaryDirectory() as scratch:
+        if options.sweep:
+            sys.exit(not run_sweep(options, Path(scratch)))
         tests_passed = not options.tests or run_tests(options, Path(scratch))
         timings_passed = not options.timing_seconds or run_timings(options, Path(scratch), races)
     print(f"Tests {'passed' if tests_passed else 'FAILED'}. The log, tables and plot are in {options.out}")
