@@ -76,7 +76,7 @@ CASES = [
     Case(8192, 64, 64, 8, "float32", splines(3, False)),
     Case(100, 40, 200, 8, "float16", bumps(BASES["gaussian"], 1e-12)),
     Case(100, 8, 8, 6, "bfloat16", WAVES),
-    Case(100, 8, 8, 5, "float16", polynomials(5)),
+    Case(100, 8, 8, 5, "float16", polynomials(33)),
     Case(8192, 128, 128, 8, "float32", step_down=True),
     Case(100, 8, 8, 4, "float16", SOFTMAX),
 ]

@@ -143,12 +143,11 @@ def polynomial(place, g, factor, K: tl.constexpr):
     TERMS: tl.constexpr = (K.KNOTS - 2) // K.G
     rate, coefficients = tl.load(place.knots + 1), place.knots + 2 + g * TERMS
     u = (place.t - tl.load(place.knots)) * rate
-    now = ()
+    now, later = (), ()  # if they began as the same values, Triton would not carry `later` through the loop
     for _ in tl.static_range(K.ORDER + 1):
-        now = now + (0.0,)
-    later = now
-    for done in tl.static_range(TERMS):
-        twice = 1.0 if IN_POWERS or done == TERMS - 1 else 2.0
+        now, later = now + (tl.zeros_like(u),), later + (tl.zeros_like(u),)
+    for done in range(TERMS):  # unrolled, its loads would take Triton minutes to compile at a high degree
+        twice = 1.0 if IN_POWERS else tl.where(done == TERMS - 1, 1.0, 2.0)
         earlier = (tl.load(coefficients + (TERMS - 1 - done)) * factor + u * now[0] * twice - later[0],)
         for n in tl.static_range(1, K.ORDER + 1):
             earlier = earlier + ((u * now[n] + now[n - 1] * n) * twice - later[n],)
