@@ -266,7 +266,7 @@ def test_features_are_differentiable_kernel_calls(backend, device, kernel_calls)
         return features, slope, *torch.autograd.grad(slope.sum() + features.square().sum(), x)
 
     assert_right(derivatives, PUKANLayer(3, 2, 7, backend=backend, device=device), torch.rand(20, 3, device=device))
-    assert kernel_calls["expand"] and (kernel_calls["contract"] or backend == "reference")
+    assert (kernel_calls["expand"] and kernel_calls["contract"]) or backend == "reference"  # which has no kernels
 
 
 class OnDeviceWithoutFloat64(torch.Tensor):
