@@ -116,6 +116,14 @@ def test_gradients_with_one_output_channel_and_other_sizes_of_one(inputs, images
     torch.testing.assert_close(*[torch.autograd.grad(out.sin().sum(), [x, layer.weight]) for out in (y, expected)])
 
 
+def test_a_channels_last_weight_with_one_output_channel_through_stored_features():
+    layer, x = PUKANConv2d(3, 1, 3, domain=(0, 1), dtype=torch.float64), torch.rand(1, 3, 5, 5, dtype=torch.float64)
+    expected = torch.autograd.grad(layer(x).sum(), layer.weight)
+    layer.to(memory_format=torch.channels_last)
+    torch.testing.assert_close(torch.autograd.grad(layer(x).sum(), layer.weight, create_graph=True), expected)
+    torch.testing.assert_close(torch.autograd.grad(torch.vmap(layer)(x).sum(), layer.weight), expected)
+
+
 def test_onnx_runs_at_another_batch_size(tmp_path):
     import onnxruntime  # not at the top: the GPU check runs this file without it
 

@@ -62,7 +62,7 @@ def _convolve(x: Tensor, weight: Tensor, grid: GridTable, backend: str, geometry
     pixels, like = x.movedim(1, -1), dispatch.weight_like(weight, x.shape[1], weight.shape[2])
     mode = modes.current(x, weight, grid.values)
     if mode == "plain ops" or not x.numel():
-        return _on_features(dispatch.features(pixels, like, grid, backend), weight.flatten(1, 2), geometry).contiguous()
+        return _on_features(dispatch.features(pixels, like, grid, backend), _contiguous(weight), geometry).contiguous()
     call, dtype = dispatch.checked_call(pixels, like, grid, PLAIN, backend)
     settings = (call.grid.values, call.grid.basis.name, call.backend, *geometry)
     return (_forward_op if mode == "traced" else _Convolution.apply)(x, weight.to(dtype), *settings)
@@ -104,6 +104,11 @@ def _channels_last(weight: Tensor) -> Tensor:
     torch's backward pass would then take the weight for one that is not channels-last."""
     layout = torch.channels_last if weight.dim() == 5 else torch.channels_last_3d
     return weight.flatten(1, 2).clone(memory_format=layout)
+
+
+def _contiguous(weight: Tensor) -> Tensor:
+    """For the same reason, on paths that may run under `vmap`, which has no channels-last copy."""
+    return weight.flatten(1, 2).clone(memory_format=torch.contiguous_format)
 
 
 def _empty_output(x: Tensor, weight: Tensor, *settings: Any) -> Tensor:
@@ -209,7 +214,7 @@ def _backward(ctx: Any, v: Tensor) -> tuple[Tensor | None, ...]:
             x, weight = x.view_as(x), weight.view_as(weight)  # one of them may be made from the other
             pixels = x.movedim(1, -1)
             features = autograd.features(pixels.reshape(-1, x.shape[1]), call, weight.dtype).view(*pixels.shape, -1)
-            y = _on_features(features, weight.flatten(1, 2), geometry)
+            y = _on_features(features, _contiguous(weight), geometry)
         inputs = list(itertools.compress((x, weight), wanted))
         gradients: Any = iter(torch.autograd.grad(y, inputs, v, create_graph=is_recorded))
         return *[next(gradients) if want else None for want in wanted], *for_settings
