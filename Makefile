@@ -29,9 +29,8 @@ wheel:
 	cd $(OLDEST) && $(SHARING) bin/python -m pukan_triton | grep "^| native "
 	$(SHARING) $(OLDEST)/bin/python $(PYTEST) tests/test_manual.py
 
-# The main tests on those versions: the ones that lean on torch and Triton.
-MAIN_TESTS := accelerate accelerate_edits analysis checkpoints conv defaults derivatives estimators fit grid hosts \
-    sweep tensors tracing transforms triton values
+# The main tests on those versions: the ones that lean most on torch and Triton. The manual's programs cover the tools.
+MAIN_TESTS := accelerate checkpoints conv derivatives hosts stacks tensors tracing transforms triton values
 oldest: wheel
 	$(SHARING) $(OLDEST)/bin/python $(PYTEST) --benchmark-disable --disable-warnings $(MAIN_TESTS:%=tests/test_%.py) $(ARGS)
 
@@ -46,13 +45,12 @@ simulate: .venv/installed
 
 # The CPU kernels' tests for each instruction set that this machine runs, under AddressSanitizer and UBSan.
 # Python is not built with them, so their run-time is preloaded, and libstdc++ too so that exceptions work.
+SETS = $(shell $(BIN)/python -c "import torch; print(*{'AVX512': ['default', 'avx2', 'avx512'], 'AVX2': ['default', 'avx2']}.get(torch.backends.cpu.get_cpu_capability(), ['default']))")
 sanitize: .venv/installed
 	$(BIN)/cmake -S . -B build/sanitized -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-	$(BIN)/cmake --build build/sanitized --parallel 3
-	$(BIN)/cmake --install build/sanitized --prefix build/sanitized/site
-	sets=$$($(BIN)/python -c "import torch; print(*{'AVX512': ['default', 'avx2', 'avx512'], 'AVX2': ['default', 'avx2']}.get(torch.backends.cpu.get_cpu_capability(), ['default']))"); \
-	for set in $$sets; do \
-	    ATEN_CPU_CAPABILITY=$$set PUKAN_TEST_LIBRARY=build/sanitized/site/_pukan_triton_cpu/$$set.so ASAN_OPTIONS=detect_leaks=0 \
+	for set in $(SETS); do \
+	    $(BIN)/cmake --build build/sanitized --target $$set && \
+	    ATEN_CPU_CAPABILITY=$$set PUKAN_TEST_LIBRARY=build/sanitized/$$set.so ASAN_OPTIONS=detect_leaks=0 \
 	    LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	    $(SHARING) $(BIN)/python -m pytest -q --capture=sys tests/test_native.py || exit 1; \
 	done
