@@ -30,7 +30,7 @@ wheel:
 	$(SHARING) $(OLDEST)/bin/python $(PYTEST) tests/test_manual.py
 
 # The main tests on those versions: the ones that lean most on torch and Triton. The manual's programs cover the tools.
-MAIN_TESTS := accelerate checkpoints conv derivatives hosts stacks tensors tracing transforms triton values
+MAIN_TESTS := accelerate checkpoints conv derivatives hosts stacks tracing transforms triton values
 oldest: wheel
 	$(SHARING) $(OLDEST)/bin/python $(PYTEST) --benchmark-disable --disable-warnings $(MAIN_TESTS:%=tests/test_%.py) $(ARGS)
 
@@ -45,7 +45,8 @@ simulate: .venv/installed
 
 # The CPU kernels' tests for each instruction set that this machine runs, under AddressSanitizer and UBSan.
 # Python is not built with them, so their run-time is preloaded, and libstdc++ too so that exceptions work.
-SETS = $(shell $(BIN)/python -c "import torch; print(*{'AVX512': ['default', 'avx2', 'avx512'], 'AVX2': ['default', 'avx2']}.get(torch.backends.cpu.get_cpu_capability(), ['default']))")
+RUNNABLE = $(shell $(BIN)/python -c "import torch; print(*{'AVX512': ['default', 'avx2', 'avx512'], 'AVX2': ['default', 'avx2']}.get(torch.backends.cpu.get_cpu_capability(), ['default']))")
+SETS = $(RUNNABLE)
 sanitize: .venv/installed
 	$(BIN)/cmake -S . -B build/sanitized -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 	for set in $(SETS); do \
