@@ -47,6 +47,7 @@ simulate: .venv/installed
 # Python is not built with them, so their run-time is preloaded, and libstdc++ too so that exceptions work.
 RUNNABLE = $(shell $(BIN)/python -c "import torch; print(*{'AVX512': ['default', 'avx2', 'avx512'], 'AVX2': ['default', 'avx2']}.get(torch.backends.cpu.get_cpu_capability(), ['default']))")
 SETS = $(RUNNABLE)
+unexport SETS  # or every recipe would ask torch, even before it is installed
 sanitize: .venv/installed
 	$(BIN)/cmake -S . -B build/sanitized -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 	for set in $(SETS); do \
