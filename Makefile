@@ -37,8 +37,9 @@ oldest: wheel
 # The compiled Triton kernels' values, on simulated cards; the A100 takes every third test, to save time.
 # SIMULATOR is the folder that holds the package gpu_sim.
 SIMULATOR ?= ../shared
+CARDS ?= h100:0/1 a100:0/3
 simulate: .venv/installed
-	for run in h100:0/1 a100:0/3; do \
+	for run in $(CARDS); do \
 	    GPU_SIM_CARD=$${run%:*} PYTHONPATH=$(SIMULATOR) OMP_NUM_THREADS=1 \
 	    $(BIN)/python $(PYTEST) -p tests.simulator tests/test_compiled.py --triton-share=$${run#*:} $(ARGS) || exit 1; \
 	done
