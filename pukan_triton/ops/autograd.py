@@ -213,7 +213,7 @@ class _Features(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, call: Call, dtype: torch.dtype) -> Tensor:
         ctx.save_for_backward(x)
         ctx.call = call
-        return run_expand(back_ends.load(call.backend), x, call, dtype)
+        return run_expand(x, call, dtype)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import back_ends, modes
-from ..back_ends.protocol import PLAIN, Backend, Gradients, Terms, Wanted, empty_gradients, highest_order, output_shape
+from ..back_ends.protocol import PLAIN, Gradients, Terms, Wanted, empty_gradients, highest_order, output_shape
 from ..grid import GridTable
 
 
@@ -72,10 +72,10 @@ def run_gradients(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, call: 
     return back_ends.load(call.backend).gradients(x, weight, s, v, call.grid, call.terms, wanted)
 
 
-def run_expand(backend: Backend, x: Tensor, call: Call, dtype: torch.dtype) -> Tensor:
+def run_expand(x: Tensor, call: Call, dtype: torch.dtype) -> Tensor:
     out = x.new_empty((*x.shape, call.grid.num_centers), dtype=dtype)
     if x.numel():
-        backend.expand(x, unit_factors(x, call), call.grid, call.terms, out.unsqueeze(0))
+        back_ends.load(call.backend).expand(x, unit_factors(x, call), call.grid, call.terms, out.unsqueeze(0))
     return out
 
 

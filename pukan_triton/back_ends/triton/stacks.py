@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...grid import GridTable
-from ..protocol import PLAIN, Layer, Stack, Wanted
+from ..protocol import PLAIN, Layer, Stack, Wanted, layers_of
 from . import launch, tiles
 
 
@@ -24,8 +24,8 @@ class _Stack:
         self, x: Tensor, grids: Sequence[GridTable], parameters: Sequence[Any], for_backward: bool
     ) -> list[Tensor]:
         outputs: list[Tensor] = []
-        for place, grid in enumerate(grids):
-            x = launch.forward(x, None, Layer(grid, *parameters[3 * place : 3 * place + 3]), PLAIN)
+        for layer in layers_of(grids, parameters):
+            x = launch.forward(x, None, layer, PLAIN)
             outputs = [*outputs, x] if for_backward else [x]
         return outputs
 
