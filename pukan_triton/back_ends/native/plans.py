@@ -14,7 +14,7 @@ from .library import INSTRUCTION_SET, LANES, ROUTES, Plan
 from .pieces import pieces
 
 FORWARD, GRADIENTS, STORED = "forward", "gradients", "stored"  # the last is `expand` and `contract`, and its own route
-_MOST_UNSORTED_OUTPUTS = 32 if INSTRUCTION_SET == "avx2" else 16  # csrc/cells.h takes up to four vectors
+_MOST_UNSORTED_OUTPUTS = 4 * LANES[INSTRUCTION_SET]  # csrc/cells.h takes up to four vectors
 
 
 @functools.lru_cache(maxsize=256)
