@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 SOURCES := CMakeLists.txt $(wildcard csrc/*)
 PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal
@@ -14,12 +14,11 @@ test: .venv/installed
 	$(SHARING) $(BIN)/python $(PYTEST) --benchmark-disable --ignore tests/test_manual.py $(ARGS)
 
 # The package as users install it, on the oldest supported versions. It is first built with no compiler and given only
-# its required dependencies; then the real wheel replaces it. On x86-64 this torch is a CUDA build, which takes 5 GB.
-OLDEST_PYTHON ?= $(shell PYENV_VERSION=3.10 python3.10 -c "import sys; print(sys.executable)" 2>/dev/null || echo $(PYTHON))
+# its required dependencies; then the real wheel replaces it.
 OLDEST := build/oldest
 OLDEST_INSTALL := $(OLDEST)/bin/pip install --quiet --no-compile --no-cache-dir --constraint constraints-oldest.txt
 wheel:
-	$(OLDEST_PYTHON) -m venv --clear $(OLDEST)
+	$(PYTHON) -m venv --clear $(OLDEST)
 	CXX=no-such-compiler $(OLDEST_INSTALL) . pytest
 	cd $(OLDEST) && $(SHARING) bin/python -m pukan_triton | grep "the CPU kernels were not built"
 	$(SHARING) $(OLDEST)/bin/python -m pytest tests/test_manual.py -k README
@@ -64,7 +63,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror csrc/*
 
-.venv/installed: pyproject.toml constraints.txt $(SOURCES)
+.venv/installed: .python-version pyproject.toml constraints.txt $(SOURCES)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +13,6 @@ from .grid.module import GridModule
 from .grid.ranges import as_tensor, columns_where, fitted_domain
 from .grid.settings import checked_count
 from .ops.dispatch import DTYPES, MAX_FEATURES
-
-Self = TypeVar("Self", bound="BasisLayer")
 
 
 class BasisLayer(GridModule):
@@ -89,7 +87,7 @@ class BasisLayer(GridModule):
         """The name of the back end that a call on x would use."""
         return ops.backend_for(self.basis_input(x), self._like_a_layers_weight(), self.table_for_call(), self.backend)
 
-    def fit_domain(self: Self, x: Any) -> Self:
+    def fit_domain(self, x: Any) -> Self:
         """Set each input's domain to its range in x, a tensor, array or DataFrame, leaving out a few far outliers.
 
         Call it before training, and on every rank of a process group. A trained or loaded layer keeps its function:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,6 @@ from .grid.settings import checked_count
 from .layer import PUKANLayer
 from .ops.dispatch import MAX_FEATURES
 
-Self = TypeVar("Self", bound="PUKANConv")
 Sizes = int | Sequence[int]
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
@@ -140,7 +139,7 @@ class PUKANConv(BasisLayer):
         return by_group.permute(2, 0, 3, 4, 1).flatten(0, 1).unflatten(3, self.kernel_size)
 
     @torch.no_grad()
-    def refine(self: Self, num_centers: int, x: Tensor | None = None, *, tolerance: float = 1e-2) -> Self:
+    def refine(self, num_centers: int, x: Tensor | None = None, *, tolerance: float = 1e-2) -> Self:
         """A copy with the same curves. `num_centers`, x and `tolerance` are as for `PUKAN.refine`."""
         layer = self.as_layer()
         if isinstance(self.weight, torch.nn.Parameter):

@@ -5,16 +5,13 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 Mode = Literal["eager", "traced", "plain ops"]
-Function = TypeVar("Function", bound=Callable)
-Subclass = TypeVar("Subclass", bound=Tensor)
-Number = TypeVar("Number", int, float)
 
 _ORDINARY = (Tensor, nn.Parameter)
 _TRANSFORMS = {"VmapInterpreter": "vmap", "JvpInterpreter": "jvp", "GradInterpreter": "grad"}
@@ -29,10 +26,9 @@ def current(*tensors: Tensor | None) -> Mode:
     can give silent zeros, and an exported graph would need this package. See `Transform` for a way round the first.
     """
     try:
-        # torch 2.11's compiler folds `is_exporting()` to True even when it is not exporting; the flag is right.
         if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
             return "plain ops"
-        if torch.compiler._is_exporting_flag:
+        if _is_exporting():
             return "plain ops"
         if torch.compiler.is_dynamo_compiling():
             return "traced"
@@ -177,9 +173,21 @@ def engine_wants(node: torch.autograd.graph.Node | None) -> bool:
         return True
 
 
+def constant_when_compiled[Function: Callable](function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_when_compiled
+def _is_exporting() -> bool:
+    """If it traced this call, torch 2.11's compiler would take it for True even when it is not exporting."""
+    return torch.compiler.is_exporting()
+
+
 def is_exported() -> bool:
     """Whether the program is being recorded to run elsewhere, with standard ops alone."""
-    return getattr(torch.compiler, "_is_exporting_flag", False) or torch.jit.is_tracing()
+    return _is_exporting() or torch.jit.is_tracing()
 
 
 def is_learned(x: Tensor) -> bool:
@@ -224,13 +232,7 @@ def is_joined(wrapper: Any) -> bool:
     return wrapper._join_config.enable
 
 
-def constant_when_compiled(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-def fixed(number: Number) -> Number:
+def fixed[Number: (int, float)](number: Number) -> Number:
     """Under torch.compile, turn a symbolic number into a constant that the compiled code is guarded on."""
     if not torch.compiler.is_compiling():
         return number.item() if isinstance(number, Tensor) else number  # as a size is under `torch.jit.trace`
@@ -260,7 +262,7 @@ def may_be_in_custom_function() -> bool:
     return not (torch.is_grad_enabled() if torch.compiler.is_dynamo_compiling() else torch._C._is_fwd_grad_enabled())
 
 
-def without_memory(kind: type[Subclass], like: Tensor) -> Subclass:
+def without_memory[Subclass: Tensor](kind: type[Subclass], like: Tensor) -> Subclass:
     """An instance of a tensor subclass that has a shape, a dtype and a device, and no values."""
     shape = [int(size) for size in like.shape] if torch._C._get_tracing_state() else like.shape
     return Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
@@ -293,7 +295,7 @@ def uncompiled() -> contextlib.AbstractContextManager[None]:
     return _UNCOMPILED
 
 
-def never_compiled(function: Function) -> Function:
+def never_compiled[Function: Callable](function: Function) -> Function:
     """`torch.compiler.disable`, without the second that importing the compiler takes."""
     disabled = torch._disable_dynamo(function)
 

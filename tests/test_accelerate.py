@@ -503,7 +503,8 @@ def test_pykan_goes_on_working_whole(kernel_calls, tmp_path, monkeypatch):
     model.plot()
     model = model.prune()
     model.auto_symbolic(lib=["sin", "x^2"], verbose=0)
-    assert {"sin", "**2"} <= {word for word in ("sin", "**2") if word in str(model.symbolic_formula()[0][0])}
+    formula = str(model.symbolic_formula(var=["x", "y"])[0][0])  # with no names, pykan fails on today's Python
+    assert "sin" in formula and "**2" in formula
 
 
 def test_a_convolution_and_its_head_are_both_listed(backend):

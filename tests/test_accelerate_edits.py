@@ -294,6 +294,7 @@ SKIPPED = {
     "torch.save": (edited(lambda m, x: torch.save(x, "never written") or own(m, x)), "save"),
     "a view": (edited(through_a_view), "through a view"),
     "a custom Function": (edited(lambda m, x: own(m, Truncated.apply(x))), "custom autograd Function"),
+    "a custom Function that C calls": (edited(lambda m, x: own(m, *map(Truncated.apply, [x]))), "custom autograd"),
     "raises": (edited(lambda m, x: 1 / 0), "example_inputs: on an input guessed from its sizes, its code raised Zero"),
     "another bump": (with_basis(lambda m, x: 1 / (1 + (x[..., None] - m.grid) ** 2)), "not written as"),
     "another bump, multiplied and summed": (
@@ -468,7 +469,11 @@ def test_other_kinds_of_module_around_the_layers(with_examples, backend):
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
-            self.layer, self.scripted, self.lazy = FastKANStandIn(4, 3), torch.jit.script(nn.Tanh()), nn.LazyLinear(2)
+            self.layer, self.scripted, self.lazy = (
+                FastKANStandIn(4, 3),
+                torch.jit._script.script(nn.Tanh()),
+                nn.LazyLinear(2),
+            )
             self.register_buffer("links", torch.eye(5).to_sparse())
             self.history = []
 

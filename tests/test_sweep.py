@@ -224,6 +224,8 @@ def test_each_curve_equals_autograd_also_at_its_kinks(name):
     [
         lambda m, x: (x * (1 - x)).prod(1),
         lambda m, x: x.clamp(0, 1) * torch.maximum(x, 1 - x),
+        lambda m, x: x.clamp(x.new_zeros(3), x.new_tensor([0, 0.5, 1])) + x.clamp_min(x.new_tensor(0.5)) * x,
+        lambda m, x: x.clamp(1, 0) + x.clamp(0.5, 0.5) + x.clamp_max(0.5) * x + x.clamp(x.new_ones(3), x.new_zeros(3)),
         lambda m, x: x**2 + x**1 + x**0 + x**3 + x**2.5,
     ],
 )
@@ -292,7 +294,7 @@ def ignoring_errors(m, x):
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
-    SCRIPTED = torch.jit.trace(lambda x: x * x.sin(), points())
+    SCRIPTED = torch.jit._trace.trace(lambda x: x * x.sin(), points())
 
 WITHOUT_RULE = {
     "`lgamma`": lambda m, x: m.net(x.lgamma()) * x,
@@ -467,7 +469,7 @@ def test_a_sweep_can_be_exported(strict):
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_a_sweep_can_be_traced():
     model, x = Laplacian(SWEPT["hard constraint"]), points(8)
-    torch.testing.assert_close(torch.jit.trace(model, points())(x), model(x))
+    torch.testing.assert_close(torch.jit._trace.trace(model, points())(x), model(x))
 
 
 def test_a_compiled_sweep_serves_any_number_of_points():

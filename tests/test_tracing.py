@@ -81,7 +81,7 @@ def test_onnx_runs_at_another_batch_size(basis, tmp_path):
     torch.testing.assert_close(torch.from_numpy(y), network(x))
 
 
-@pytest.mark.parametrize("trace", [lambda model, x: make_fx(model)(x), torch.jit.trace], ids=["make_fx", "jit"])
+@pytest.mark.parametrize("trace", [lambda model, x: make_fx(model)(x), torch.jit._trace.trace], ids=["make_fx", "jit"])
 def test_a_trace_is_the_function_and_not_one_result(trace):
     network, (example, x) = PUKAN([3, 4, 2], 5, init="fan_in"), torch.rand(2, 4, 3)
     torch.testing.assert_close(trace(network, example)(x), network(x))

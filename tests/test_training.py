@@ -138,7 +138,6 @@ print(len(caught), *[warning.message for warning in caught])"""
         "torch._C._len_torch_dispatch_stack",
         "torch._C._functorch.is_legacy_batchedtensor",
         "torch._C._will_engine_execute_node",
-        "torch.compiler._is_exporting_flag",
     ],
 )
 @pytest.mark.filterwarnings("ignore:pukan_triton uses its slower")

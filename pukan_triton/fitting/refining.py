@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +16,6 @@ from ..modes import without_autocast
 from ..ops import check_input
 from . import least_squares
 
-Layer = TypeVar("Layer", bound=GridModule)
 Span = tuple[Tensor, Tensor]
 
 _AIM = 1e-3
@@ -27,7 +25,9 @@ _PADDINGS = (0, 0.5, 1, 2, 3)  # spacings beyond each end of the span, which hel
 
 
 @torch.no_grad()
-def refined(layers: Sequence[Layer], num_centers: int, x: Tensor | None, tolerance: float) -> list[Layer]:
+def refined[Layer: GridModule](
+    layers: Sequence[Layer], num_centers: int, x: Tensor | None, tolerance: float
+) -> list[Layer]:
     """Copies of a stack of layers that give the same output on the first one's domain, and on x."""
     checked_count(
         "num_centers", num_centers, max(layer.num_centers for layer in layers), least_squares.MAX_FITTED_CENTERS
@@ -53,7 +53,9 @@ def refined(layers: Sequence[Layer], num_centers: int, x: Tensor | None, toleran
     return copies
 
 
-def _best_copies(layers: Sequence[Layer], num_centers: int, probes: Tensor, aim: float) -> tuple[list[Layer], float]:
+def _best_copies[Layer: GridModule](
+    layers: Sequence[Layer], num_centers: int, probes: Tensor, aim: float
+) -> tuple[list[Layer], float]:
     """Layer by layer. A later layer can magnify an error, so each candidate is judged by the whole stack's output."""
     final, old_inputs, new_inputs = _through(layers, probes), probes, probes
     copies = []
@@ -75,13 +77,13 @@ def _best_copies(layers: Sequence[Layer], num_centers: int, probes: Tensor, aim:
     return copies, errors[copies[-1]]
 
 
-def _through(layers: Sequence[Layer], x: Tensor) -> Tensor:
+def _through(layers: Sequence[GridModule], x: Tensor) -> Tensor:
     for layer in layers:
         x = layer(x)
     return x
 
 
-def _probes(layer: Layer, x: Tensor | None) -> Tensor:
+def _probes(layer: GridModule, x: Tensor | None) -> Tensor:
     """_PROBES rows over the domain, then x's."""
     lo, hi = layer.grid.bounds()
     generator = torch.Generator().manual_seed(0)

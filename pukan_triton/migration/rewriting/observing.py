@@ -3,6 +3,7 @@
 import contextlib
 import dis
 import gc
+import inspect
 import sys
 import types
 from collections.abc import Iterator
@@ -22,12 +23,22 @@ _MODES = (torch.is_grad_enabled, torch.is_inference_mode_enabled)
 _SEALED = ("torch.fx", "torch.SymInt", "numpy", "einops", "sympy", "importlib", __package__)
 
 
+def _codes_of(kind: type[torch.autograd.Function]) -> Iterator[types.CodeType]:
+    """What runs when it, or a subclass, is applied. `apply` alone may be a builtin, whose call from C has no event."""
+    for name in ("apply", "forward", "setup_context"):
+        if name in vars(kind) and (code := getattr(inspect.unwrap(getattr(kind, name)), "__code__", None)):
+            yield code
+    for subclass in kind.__subclasses__():
+        yield from _codes_of(subclass)
+
+
 class Observer:
     def __init__(self, state: State) -> None:
         self.state = state
         self.refusal: Unsupported | None = None  # kept here, since the code may catch the exception
         self.modes_read: set[Any] = set()
         self._codes: set[types.CodeType] = set()
+        self._custom_codes = set(_codes_of(torch.autograd.Function))
         self._sealed_frame: types.FrameType | None = None
 
     @contextlib.contextmanager
@@ -76,9 +87,8 @@ class Observer:
             self._sealed_frame = frame
         elif module.startswith("pukan_triton."):
             raise Unsupported("it calls this package's own layers", lasting=True)
-        elif module == "torch.autograd.function" and code.co_name == "apply":  # the call goes on, to show its kind
-            reason = "it calls a custom autograd Function, whose backward need not be the true gradient"
-            self.refusal = self.refusal or Unsupported(reason)
+        elif code in self._custom_codes:
+            self._refuse_custom_function()
         elif code not in self._codes and (is_module_code(module) or not is_trusted(module)):
             self._codes.add(code)
             steps = list(dis.get_instructions(code))
@@ -88,10 +98,17 @@ class Observer:
                 raise Unsupported("its code draws random numbers in Python", lasting=True)
             self.state.will_run(code, frame.f_globals, variables, imports)
 
+    def _refuse_custom_function(self) -> None:
+        """The call goes on, to show its kind."""
+        reason = "it calls a custom autograd Function, whose backward need not be the true gradient"
+        self.refusal = self.refusal or Unsupported(reason)
+
     def _on_builtin(self, function: Any, caller: str) -> None:
         owner = getattr(function, "__self__", None)
         if function in _MODES:
             self.modes_read.add(function)
+        if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+            return self._refuse_custom_function()
         if is_trusted(caller) and not isinstance(owner, torch.Generator):
             return
         if owner is None or isinstance(owner, types.ModuleType | type):

@@ -11,6 +11,9 @@ from ..jet import Jet, NoRule, chain, common_rows, plus, product, total, value_o
 from .curves import steep_chain
 from .table import rule
 
+# On a bound, autograd then gives x half the slope if the bound is a tensor, and none if it is a number.
+_CLAMP_SHARES_TIES = torch.__version__ >= "2.14"
+
 
 @rule("add")
 def _add(op: Callable, a: Any, other: Any, alpha: Any = 1) -> Jet:
@@ -141,8 +144,13 @@ def _extreme(op: Callable, a: Any, other: Any) -> Jet:
 def _clamp(op: Callable, x: Any, min: Any = None, max: Any = None) -> Jet:
     if isinstance(min, Jet) or isinstance(max, Jet):
         raise NoRule
-    value = x.value.clamp(min, max)
-    return chain(x, value, (value == x.value).to(value.dtype))
+    lo, hi = -math.inf if min is None else min, math.inf if max is None else max
+    value, at_lo, at_hi = x.value.clamp(min, max), x.value == lo, x.value == hi
+    slope = ((x.value >= lo) & (x.value <= hi)).to(value.dtype)
+    if _CLAMP_SHARES_TIES:
+        has_tensor = isinstance(min, Tensor) or isinstance(max, Tensor)
+        slope = torch.where(at_lo ^ at_hi, slope / 2, slope) if has_tensor else slope.masked_fill(at_lo | at_hi, 0)
+    return chain(x, value, slope)
 
 
 rule("clamp_min")(lambda op, x, min: _clamp(op, x, min))

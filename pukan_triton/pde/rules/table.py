@@ -6,9 +6,6 @@ Rules use only ops that have rules, so a jet's tensors may carry an outer sweep'
 """
 
 from collections.abc import Callable
-from typing import TypeVar
-
-Rule = TypeVar("Rule", bound=Callable)
 
 RULES: dict[str, Callable] = {}
 VIEWS = {"detach", ".data"}  # ops whose results may share their argument's memory
@@ -21,7 +18,7 @@ CONSTANTS = {
 }
 
 
-def rule(names: str, views: bool = False) -> Callable[[Rule], Rule]:
+def rule[Rule: Callable](names: str, views: bool = False) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(names.split(), function))
         VIEWS.update(names.split() if views else ())
