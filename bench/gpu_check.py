@@ -1,29 +1,36 @@
 """Check a GPU from a plain checkout in one short visit: the value tests, then the timings, each with its own deadline.
 
 Needs only torch, Triton, numpy, pytest and matplotlib. It prints its tables, and writes tests.log, timings.json,
-timings.md and timings.png as it goes. With no GPU it rehearses every step on the CPU, in Triton's interpreter.
+timings.md and timings.png. With no GPU it rehearses every step on the CPU, in Triton's interpreter.
 With --sweep it instead times the candidate tiles and routes, and writes the winners to tiles.txt.
 """
 
 import argparse
-import json
+import functools
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from . import report
-from .races import GPU_SHAPES
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
+
+from . import report, tile_sweep, turns
+from .__main__ import catalogue
+from .measure import measure
+from .races import GPU_SHAPES, TRAINING, Settings, Shape, layer_races
 
 # Both lists begin with what tells the most, since a deadline cuts them from the end.
 TEST_FILES = ("gpu", "compiled", "training", "triton", "values", "tracing", "derivatives", "tensors")
-TELLING_RACES = ("tall×32", "network", "unet×32", "wide", "paper", "pde×32", "language", "helmholtz")
-PRECISIONS = {"float32": [], "bfloat16": ["--dtype", "bfloat16"], "tf32": ["--tf32"]}
+RACES = tuple(dict.fromkeys(["helmholtz", "network", "tall×32", "unet×32", "wide", "pde×32", *GPU_SHAPES]))
+PRECISIONS = ("float32", "bfloat16", "tf32")
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 class Job(NamedTuple):
@@ -61,35 +68,61 @@ def run_tests(options: argparse.Namespace, scratch: Path) -> bool:
     return all(passed)
 
 
-def run_timings(options: argparse.Namespace, scratch: Path, races: list[str]) -> bool:
-    """One precision at a time, each in its share of the time that is left."""
-    deadline, passed, records = time.monotonic() + options.timing_seconds, True, []
-    for index, (precision, flags) in enumerate(PRECISIONS.items()):
-        seconds = (deadline - time.monotonic()) / (len(PRECISIONS) - index)
-        own_races = [race for race in races if precision != "bfloat16" or race in GPU_SHAPES or "," in race]
-        arguments = ["-m", "bench", *own_races, *flags, "--backend", "triton", "--training-only", "--seconds", "0.3"]
-        arguments += ["--out", str(scratch / precision), "--stop-after", str(0.75 * seconds)]
-        passed &= finish(start(precision, arguments, scratch), time.monotonic() + seconds, options.out)
-        if (saved := scratch / f"{precision}.json").exists():
-            results = json.loads(saved.read_text(encoding="utf-8"))
-            records += [{**record, "task": f"{record['task']}, {precision}"} for record in results["records"]]
-            report.save(options.out / "timings", {**results["about"], "command": "python -m bench.gpu_check"}, records)
+def timed(name: str, place: int, precision: str, is_rehearsal: bool) -> list[report.Record]:
+    """Forward and backward, in one of the cases that `python -m bench` has under this name."""
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
+    torch._dynamo.config.recompile_limit = 256  # the baselines of all shapes share their code, and must stay compiled
+    torch.manual_seed(0)
+    has_gpu, dtype = DEVICE.type == "cuda", torch.bfloat16 if precision == "bfloat16" else torch.float32
+    heat = catalogue(DEVICE)[name][place] if has_gpu else functools.partial(layer_races, name, Shape(20, 3, 2, 4))
+    races = heat(Settings(DEVICE, dtype, backend="triton", compile=has_gpu, tasks=(TRAINING,)))
+    if is_rehearsal:
+        for contestant in (each for race in races for each in race.contestants if each.role in ("ours", "compiled")):
+            contestant.run()
+        return []
+    records = [record for race in races for record in measure(race, DEVICE, 0.2)]
+    return [{**record, "task": f"{record['task']}, {precision}"} for record in records]
+
+
+def run_timings(options: argparse.Namespace) -> bool:
+    jobs = [
+        functools.partial(timed, name, place, precision)
+        for name in options.races
+        for place in range(len(catalogue(DEVICE)[name]))
+        for precision in options.precisions
+        if precision == "float32" or name in (*GPU_SHAPES, "others")
+    ]
+    results = _results_of(jobs, options.timing_seconds)
+    records = [record for own in results.values() for record in own]
+    about = {"command": " ".join(["python -m bench.gpu_check", *sys.argv[1:]]), **report.environment(DEVICE)}
+    report.save(options.out / "timings", about, records)
     print(f"\nA ratio is that contestant's time over ours: above 1, ours is faster.\n\n{report.tables(records)}")
-    return passed
+    return len(results) == len(jobs)
 
 
-def run_sweep(options: argparse.Namespace, scratch: Path) -> bool:
-    """Shares of the sweep compile side by side, and then one process has the card to itself."""
-    shares = min(os.cpu_count() or 1, 16)
-    arguments = ["-m", "bench.tile_sweep", "--seconds=0"]
-    deadline = time.monotonic() + 0.7 * options.sweep_seconds
-    for job in [start(f"compiling {k + 1}", [*arguments, f"--share={k}/{shares}"], scratch) for k in range(shares)]:
-        finish(job, deadline, options.out)  # what it leaves undone is compiled later
-    job = start("sweep", ["-m", "bench.tile_sweep"], scratch)
-    passed = finish(job, deadline + 0.3 * options.sweep_seconds, options.out)
-    (options.out / "tiles.txt").write_bytes(job.log.read_bytes())
-    print(*[line for line in job.log.read_text().splitlines() if not line.startswith("#")], sep="\n")
-    return passed
+def run_sweep(options: argparse.Namespace) -> bool:
+    chip = tile_sweep.tiles.card(DEVICE)
+    trials = list(tile_sweep.trials(chip, tile_sweep.ROWS))
+    results = _results_of(
+        [functools.partial(tile_sweep.timed, trial, DEVICE) for trial in trials], options.sweep_seconds
+    )
+    finished = [(trials[index], times) for index, times in results.items()]
+    print(settings := tile_sweep.settings_from(chip, finished))
+    lines = [tile_sweep.as_comment(*result) for result in finished]
+    (options.out / "tiles.txt").write_text("\n".join([*lines, settings, ""]), encoding="utf-8")
+    return len(results) == len(trials)
+
+
+def _results_of(jobs: Sequence[functools.partial], seconds: float) -> dict[int, Any]:
+    """Of the jobs that succeeded in time, in their order."""
+    results = {}
+    for index, result in turns.in_turns(jobs, seconds):
+        if isinstance(result, Exception):
+            print(f"{jobs[index].args}: FAILED\n{result}", flush=True)
+        else:
+            results[index] = result
+    print(f"Timed {len(results)} of {len(jobs)} cases")
+    return dict(sorted(results.items()))
 
 
 def main() -> None:
@@ -98,22 +131,30 @@ def main() -> None:
     parser.add_argument("--tests", nargs="*", default=TEST_FILES, choices=TEST_FILES, help="none skips the tests")
     parser.add_argument("--test-seconds", type=float, default=220)
     parser.add_argument("--timing-seconds", type=float, default=330, help="0 skips the timings")
+    parser.add_argument(
+        "--races",
+        nargs="+",
+        default=RACES,
+        choices=catalogue(DEVICE),
+        metavar="NAME",
+        help="as `python -m bench` names them",
+    )
+    parser.add_argument("--precisions", nargs="+", default=PRECISIONS, choices=PRECISIONS, help="of the single layers")
     parser.add_argument("--sweep", action="store_true", help="time the tiles and routes, and do nothing else")
     parser.add_argument("--sweep-seconds", type=float, default=560)
     options, gpu = parser.parse_args(), torch.cuda.is_available()
     if options.sweep and not gpu:
         parser.error("--sweep needs a GPU")
     options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / "tests.log").write_text("")
     print(torch.cuda.get_device_name() if gpu else "No GPU: a rehearsal, whose timings mean nothing.", flush=True)
-    os.environ.update({"OMP_NUM_THREADS": "1"} if gpu else {"OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "1"})
+    os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")  # each core has a process of its own
+    if options.sweep:
+        sys.exit(not run_sweep(options))
 
-    races = list(dict.fromkeys([*TELLING_RACES, *GPU_SHAPES])) if gpu else ["--shape=20,3,2,4"]
+    (options.out / "tests.log").write_text("")
     with tempfile.TemporaryDirectory() as scratch:
-        if options.sweep:
-            sys.exit(not run_sweep(options, Path(scratch)))
         tests_passed = not options.tests or run_tests(options, Path(scratch))
-        timings_passed = not options.timing_seconds or run_timings(options, Path(scratch), races)
+    timings_passed = not options.timing_seconds or run_timings(options)
     print(f"Tests {'passed' if tests_passed else 'FAILED'}. The log, tables and plot are in {options.out}")
     sys.exit(not (tests_passed and timings_passed))
 

@@ -1,9 +1,8 @@
 """Time each kernel's few candidate tiles and both routes, and print the winners in the form that tiles.py takes.
 
-`python -m bench.gpu_check --sweep` first fills Triton's cache from several processes, and then runs this.
+`python -m bench.gpu_check --sweep` runs the trials.
 """
 
-import argparse
 import functools
 import itertools
 from collections.abc import Iterator
@@ -21,6 +20,7 @@ from pukan_triton.grid import Grid
 from .measure import Contestant, Race, measure
 from .races import Shape
 
+ROWS = 2**18
 MARGIN = 1.03  # a tile has to beat the present one by more than the noise
 NEVER = 2**24  # as a threshold
 FOR_X, FOR_WEIGHT, FOR_BOTH = Wanted(True, False, False), Wanted(False, True, False), Wanted(True, True, False)
@@ -149,20 +149,10 @@ def settings_from(chip: tiles.Card, results: list[tuple[Trial, dict[Any, float]]
     return "\n".join(lines).replace("'", '"')
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.tile_sweep", description=__doc__)
-    parser.add_argument("--share", metavar="K/N", default="0/1", help="make only every N-th trial, from K")
-    parser.add_argument("--seconds", type=float, default=0.3, help="for each trial")
-    parser.add_argument("--rows", type=int, default=2**18)
-    options, device = parser.parse_args(), torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    first, step = map(int, options.share.split("/"))
-    results = []
-    for trial in list(trials(tiles.card(device), options.rows))[first::step]:
-        results.append((trial, times := seconds_of(trial, device, options.seconds)))
-        shown = [f"{tuple(way) if isinstance(way, tuple) else way} {1e6 * time:.0f} µs" for way, time in times.items()]
-        print(f"# {trial.subject} at {trial.shape}: {', '.join(shown)}", flush=True)
-    print(settings_from(tiles.card(device), results))
+def timed(trial: Trial, device: torch.device, is_rehearsal: bool) -> dict[Any, float]:
+    return seconds_of(trial, device, 0 if is_rehearsal else 0.1)
 
 
-if __name__ == "__main__":
-    main()
+def as_comment(trial: Trial, times: dict[Any, float]) -> str:
+    shown = [f"{tuple(way) if isinstance(way, tuple) else way} {1e6 * time:.0f} µs" for way, time in times.items()]
+    return f"# {trial.subject} at {trial.shape}: {', '.join(shown)}"

@@ -51,9 +51,11 @@ def test_ranks_end_with_one_function_however_they_began():
     assert printed.count("FSDP") == 2 and "this rank's data alone" in printed
 
 
-def test_the_gpu_check_runs_its_tests(tmp_path):
-    printed = run_python("-m", "bench.gpu_check", "--tests", "tensors", "--timing-seconds", "0", "--out", tmp_path)
-    assert "Tests passed" in printed and [file.name for file in tmp_path.iterdir()] == ["tests.log"]
+def test_the_gpu_check_runs_its_tests_and_timings(tmp_path):
+    arguments = ("--tests", "tensors", "--races", "tiny", "--precisions", "float32", "bfloat16", "--out", tmp_path)
+    printed = run_python("-m", "bench.gpu_check", *arguments)
+    assert "Tests passed" in printed and "Timed 2 of 2" in printed and "backward, bfloat16" in printed
+    assert {file.name for file in tmp_path.iterdir()} == {"tests.log", "timings.json", "timings.md", "timings.png"}
 
 
 def test_the_self_check_reports_each_back_end():
