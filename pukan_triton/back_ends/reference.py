@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import modes
 from ..bases import Knotted
-from ..bases.basis import Place
+from ..bases.basis import Place, binomial
 from ..bases.gaussian import Gaussian
 from ..grid import GridTable, table
 from .protocol import (
@@ -80,7 +80,7 @@ def _normalised(phi: list[Tensor], normalised: Tensor | bool, guard: Tensor | fl
     psi, total = list(phi), [_either(normalised, values.sum(-1, keepdim=True), 0.0) for values in phi]
     for n in range(len(phi)):
         for k in range(n):
-            psi[n] = psi[n] - math.comb(n, k) * psi[k] * total[n - k]
+            psi[n] = psi[n] - binomial(n, k) * psi[k] * total[n - k]
         psi[n] = psi[n] / (total[0] + guard)
     return psi
 

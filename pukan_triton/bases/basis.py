@@ -8,6 +8,14 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import modes
+
+
+@modes.constant_when_compiled
+def binomial(n: int, k: int) -> int:
+    """torch.compile cannot trace it, or its like, since Python 3.15 moved them to `math.integer`."""
+    return math.comb(n, k)  # noqa: TID251
+
 
 class Window(NamedTuple):
     """How many centres around an input decide its features: a line in the scale, so that a kernel can follow it."""

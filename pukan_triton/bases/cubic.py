@@ -1,7 +1,5 @@
 """The uniform cubic B-spline, on which other libraries' spline layers run."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -31,7 +29,8 @@ class Cubic(Basis):
             return ((radius - distance) * inside) ** power if power > 0 else inside.to(distance.dtype)
 
         splines = [truncated_power(2, 3 - n) - 4 * truncated_power(1, 3 - n) for n in range(order + 1)]
-        return [math.perm(3, n) / 6 * ((-side) ** n * spline if n else spline) for n, spline in enumerate(splines)]
+        factors = [1 / 6, 1 / 2, 1.0, 1.0] + [0.0] * order  # those of u³/6 and its derivatives
+        return [factors[n] * ((-side) ** n * spline if n else spline) for n, spline in enumerate(splines)]
 
 
 CUBIC = Cubic("cubic", slot=4, lowest_scale=1.0, highest_order=2)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .basis import Basis, Place, Window
+from .basis import Basis, Place, Window, binomial
 
 
 class Sech2(Basis):
@@ -22,7 +22,7 @@ class Sech2(Basis):
         phi, tanh = [4 * decay / (1 + q) ** 2], [place.side(g) * (1 - q) / (1 + q)]
 
         def of_product(a: list[Tensor], b: list[Tensor], n: int) -> Tensor:  # Leibniz's rule
-            return torch.stack([math.comb(n, m) * a[m] * b[n - m] for m in range(n + 1)]).sum(0)
+            return torch.stack([binomial(n, m) * a[m] * b[n - m] for m in range(n + 1)]).sum(0)
 
         for n in range(order):  # k' = -2 tanh k, and tanh' = 1 - tanh²
             phi.append(-2 / place.scale * of_product(tanh, phi, n))

@@ -156,7 +156,7 @@ def combination(a, phi):
 
 @triton.constexpr_function
 def binomial(n, m):
-    return math.comb(n, m)
+    return math.comb(n, m)  # noqa: TID251
 
 
 @triton.jit

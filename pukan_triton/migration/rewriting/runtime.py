@@ -1,6 +1,5 @@
 """What a rewritten layer calls. `dtype` is always the one that the layer's own code gave."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -59,7 +58,8 @@ def _in_dtype(dtype: torch.dtype, function: Callable, z: Tensor, weight: Tensor,
 
 def mixed(weight: Tensor, mix: Tensor) -> Tensor:
     """A weight for the layer's polynomials as one for the kernels'."""
-    together = math.gcd(weight.shape[0], 4)  # a product with so few columns is twice as fast on several rows at once
+    # A product with so few columns is twice as fast on several rows at once.
+    together = next(count for count in (4, 2, 1) if weight.shape[0] % count == 0)
     with modes.without_autocast(weight):
         rows = weight.to(mix.dtype).reshape(-1, together * weight.shape[1])
         blocks = torch.eye(together, dtype=mix.dtype, device=mix.device).view(together, 1, -1, 1) * mix.unsqueeze(1)
