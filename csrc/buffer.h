@@ -1,12 +1,26 @@
-// Scratch memory.
+// Scratch memory, and the pages of large results.
 #pragma once
 
 #include <memory>
 #include <new>
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
 
 #include "matrix.h"
 
 namespace pukan {
+
+// For memory that is about to be written whole. From 32 MiB, glibc takes every block fresh from the system, and
+// faulting it in 4 KiB at a time can take longer than computing it.
+inline void ask_for_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] Index bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr Index kPage = 2 << 20;
+  if (!memory || bytes < 32 << 20) return;
+  const Index start = reinterpret_cast<Index>(memory), first = round_up(start, kPage);
+  madvise(reinterpret_cast<void*>(first), (start + bytes - first) / kPage * kPage, MADV_HUGEPAGE);  // it may decline
+#endif
+}
 
 // A megabyte that each thread keeps for its buffers, since in a small call the allocator costs as much as the work.
 // What is taken while an `Arena` lives is given back when it ends.
@@ -68,6 +82,7 @@ class Buffer : public Matrix<T> {
     const Index bytes = rows * pitch * sizeof(T);
     void* memory = rows ? Arena::take(bytes) : nullptr;
     if (rows && !memory) memory = ::operator new(bytes, kLine), is_on_heap_ = true;
+    ask_for_huge_pages(memory, bytes);
     this->data = static_cast<T*>(memory), this->pitch = pitch;
   }
 

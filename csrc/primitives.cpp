@@ -78,6 +78,10 @@ void run(const Plan& plan, const Tensors& tensors) {
   const Index B = tensors.rows, I = plan.inputs, O = plan.outputs, G = plan.centres;
   const Index y_size = plan.channels * B * O, weight_size = O * I * G;
 
+  ask_for_huge_pages(tensors.y, y_size * sizeof(T));
+  ask_for_huge_pages(tensors.dx, B * I * sizeof(T));
+  ask_for_huge_pages(tensors.dweight, weight_size * sizeof(T));
+
   // A thread is worth waking for some microseconds of work. A feature costs about as much as 16 outputs.
   const double work = double(round_up(B, kLanes<T>)) * I * plan.window * (plan.channels * O + 16) / kLanes<T>;
   const Index threads = std::clamp<double>(work / (tensors.y ? 4e4 : 2e4), 1, tensors.threads);
