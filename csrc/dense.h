@@ -15,12 +15,18 @@ class DenseForward {
 
   void add_block(bool first) {
     for (Index i = 0; i < tile_.inputs.size(); ++i) tile_.evaluate(i, psi_.from(i * G, 0));
-    multiply<T>(tile_.weight(0), psi_, y_, O, tile_.rows.size(), tile_.inputs.size() * G, !first);
+    Range{0, O}.split(kPanel, [&](Range outputs) {
+      multiply<T>(tile_.weight(0).from(outputs.begin, 0), psi_, y_.from(outputs.begin, 0), outputs.size(),
+                  tile_.rows.size(), tile_.inputs.size() * G, !first);
+    });
   }
 
   void store_channel(Index, Matrix<T> to) const { transpose<false, T>(y_, to, O, tile_.rows.size()); }
 
  private:
+  // Outputs at a time. The weight's rows often lie whole pages apart, and then few of them fit in the cache together.
+  static constexpr Index kPanel = 96;
+
   Tile<T>& tile_;
   const Index G = tile_.plan.centres, O = tile_.plan.outputs;
   Buffer<T> psi_, y_;
