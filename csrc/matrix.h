@@ -95,6 +95,7 @@ void transpose(Strided<T> from, Matrix<T> to, Index rows, Index columns) {
 template <int Rows, int Vectors, class T>
 void multiply_block(Matrix<const T> a, Matrix<const T> b, Matrix<T> c, Index depth, bool add) {
   Vec<T> sum[Rows][Vectors] = {};
+#pragma GCC unroll 4  // the loop's own instructions count when two threads share a core
   for (Index k = 0; k < depth; ++k) {
     Vec<T> right[Vectors];
     PUKAN_UNROLL for (int v = 0; v < Vectors; ++v) right[v] = load(b[k] + v * kLanes<T>);
