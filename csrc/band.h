@@ -147,6 +147,13 @@ class BandGradients : public BandBlock<T> {
   using Block::tile_, Block::plan_, Block::G, Block::O, Block::orders_, Block::weight_, Block::channel;
 
  public:
+  // A cell's rows are summed one by one, so with few cells a shorter tile keeps the rounding error down.
+  static TileSize tile_size(const Plan& plan) {
+    TileSize size = Block::tile_size(plan);
+    size.rows = std::min(size.rows, 128 * plan.centres);
+    return size;
+  }
+
   explicit BandGradients(Tile<T>& tile)
       : Block(tile, tile.tensors.dx || tile.tensors.ds),
         dweight_(tile.tensors.dweight ? tile.most.inputs * G : 0, O, this->width_) {}

@@ -287,3 +287,14 @@ def test_the_exponential_is_right_to_rounding(dtype):
 def test_the_callers_floating_point_mode_is_restored():
     native.forward(torch.rand(1, 1), torch.rand(1, 1, 2), None, table_of(Grid.create(1, 2), 1, torch.ones(1)), PLAIN)
     assert torch.tensor(1e-30) * 1e-10 > 0
+
+
+@pytest.mark.parametrize("unsorted", [False, True])
+def test_the_weight_gradient_keeps_its_digits_where_many_rows_share_a_cell(unsorted):
+    grid = Grid.create(1, 2, scale=2.0)
+    x, weight, s, v = operands(grid, 2048, 1, 32, PLAIN, torch.float32)
+    x = torch.rand_like(x)
+    with taking("cells", unsorted), mock.patch.object(torch, "get_num_threads", lambda: 1):
+        got = results(native, x, weight, s, v, grid, PLAIN)["dweight"]
+    exact = results(reference, x.double(), weight.double(), s, v.double(), grid, PLAIN)["dweight"]
+    assert (got - exact).norm() <= 4 * torch.finfo(torch.float32).eps * exact.norm()
