@@ -65,5 +65,5 @@ lint: .venv/installed
 
 .venv/installed: .python-version pyproject.toml constraints.txt $(SOURCES)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
