@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from pukan_triton.back_ends import triton as backend
 from pukan_triton.back_ends.protocol import PLAIN, Layer, Terms, Wanted, output_shape
-from pukan_triton.back_ends.triton import launch, tiles, variants
+from pukan_triton.back_ends.triton import launch, sums, tiles, variants
 from pukan_triton.bases import BASES, Knotted
 from pukan_triton.bases.knotted import SOFTMAX, WAVES, bumps, polynomials, splines
 from pukan_triton.functional import table_of
@@ -151,7 +151,7 @@ def compiled_kernels(case: Case, target: Target) -> list[Any]:
         if case.branch:
             layer = Layer(grid, weight, empty(case.outputs, case.inputs), empty(case.outputs))
             launch.forward(x, s, layer, case.terms)
-            launch.gradients(x, s, v, layer, case.terms, wanted)
+            sums.add_up(launch.gradients(x, s, v, layer, case.terms, wanted)[-1])
         else:
             backend.forward(x, weight, s, grid, case.terms)
             backend.gradients(x, weight, s, v, grid, case.terms, wanted)

@@ -28,7 +28,7 @@ def test_two_blocks_fit_on_a_processor_with_no_spills_and_no_races(target, first
     code = f"from bench import machine_code as m; m.CASES[:] = m.CASES[{first}::{step}]; m.main()"
     compiled, card = survey("-c", code, "--target", target), TARGETS[target].card
     assert len(compiled) >= 2 * len(CASES[first::step])
-    assert step > 1 or {facts["kernel"] for facts in compiled} == {*FUSED, "pack", "expand", "contract"}
+    assert step > 1 or {facts["kernel"] for facts in compiled} == {*FUSED, "pack", "add_parts", "expand", "contract"}
     for facts in compiled:
         is_smallest = "stepped down" in facts["case"]
         assert not facts["hazards"] and (facts["tensor_cores"] or facts["kernel"] not in FUSED), facts

@@ -76,7 +76,7 @@ def test_a_tile_that_does_not_fit_steps_down_and_is_remembered(device, monkeypat
 
         monkeypatch.setattr(kernel, "run", run)
     for _ in range(2):
-        check_triton(device, 9, 3, 18, 3)
+        check_triton(device, 200, 3, 18, 3)  # with rows enough to split a sum
     assert len(refused) == 2 * tiles.LAST_STEP
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from ...grid import GridTable
 from ..protocol import Gradients, Layer, Terms, Wanted, plain_memory
 from ..wide import WideRoute
-from . import launch, tiles
+from . import launch, sums, tiles
 from .launch import contract, expand
 from .stacks import stack
 
@@ -49,8 +49,9 @@ def gradients(
     if _is_wide(x, weight):
         return WIDE.gradients(x, plain_memory(weight), s, v, grid, terms, wanted)
     layer = Layer(grid, plain_memory(weight), None, None)
-    dx, dweight, ds, _ = launch.gradients(x, s, v.to(weight.dtype), layer, terms, wanted)
-    return dx, dweight, ds
+    results, _, split_sums = launch.gradients(x, s, v.to(weight.dtype), layer, terms, wanted)
+    sums.add_up(split_sums)
+    return results
 
 
 def _is_wide(x: Tensor, weight: Tensor) -> bool:

@@ -11,11 +11,11 @@ import triton
 from torch import Tensor
 
 from ...grid import GridTable
-from ..protocol import Layer, Terms, Wanted, empty_gradients, output_shape, plain_memory
-from . import tiles
+from ..protocol import Gradients, Layer, Terms, Wanted, empty_gradients, output_shape, plain_memory
+from . import sums, tiles
 from .variants import Constants, Problem, TooLarge, Variant, cdiv, variants
 
-Launch = Callable[..., None]  # takes x, s and the table, and then the kernel's own tensors
+Launch = Callable[..., Any]  # takes x, s and the table, and then the kernel's own tensors
 Planner = Callable[[Problem, int, int], Launch]  # from the rows, and by how many sizes the tiles step down
 
 _launches: dict[tuple[Any, ...], tuple[int, Launch]] = {}  # each with its step
@@ -36,25 +36,24 @@ def _forward(problem: Problem, rows: int, step: int) -> Launch:
     parts, tiles_per_part = _split(cdiv(K.I, K.BLOCK_I), programs, problem.device, least=4)
 
     def launch(x: Tensor, s: Any, table: Tensor, weight: Tensor, base: Any, bias: Any, y: Tensor) -> None:
-        summands = _summands(y, parts)
-        variant.run(
-            programs * parts, (x, s, table, *_packed(pack, weight, base), bias, summands), (rows, tiles_per_part)
-        )
-        _add_up(summands, y)
+        summands, _ = y_sum = sums.split(y, parts)
+        tensors = x, s, table, *_packed(pack, weight, base), bias, summands
+        variant.run(programs * parts, tensors, (rows, tiles_per_part))
+        if parts > 1:
+            sums.add_up([y_sum])
 
     return launch
 
 
 def gradients(
     x: Tensor, s: Tensor | None, v: Tensor, layer: Layer, terms: Terms, wanted: Wanted
-) -> tuple[Tensor | None, ...]:
-    """For x, the weight, s and the base weight. The two weights' gradients come together."""
+) -> tuple[Gradients, Tensor | None, list[sums.Sum]]:
+    """The gradients and the base weight's, which comes with the weight's. Those two are right once the sums are added."""
     grid, weight, base, _ = layer
+    results = empty_gradients(x, weight, s, wanted)
     dbase = torch.empty_like(base) if wanted.weight and base is not None else None
-    results = *empty_gradients(x, weight, s, wanted), dbase
     call = weight.shape, weight.dtype, terms, base is not None, wanted
-    _launch(_gradients, call, x, s, grid, plain_memory(v), weight, base, results)
-    return results
+    return results, dbase, _launch(_gradients, call, x, s, grid, plain_memory(v), weight, base, *results, dbase)
 
 
 def _gradients(problem: Problem, rows: int, step: int) -> Launch:
@@ -71,13 +70,12 @@ def _gradients(problem: Problem, rows: int, step: int) -> Launch:
         weight_programs, summand_count = programs * parts, K.CHANNELS * parts
     counts = rows, x_programs, input_tiles_per_part, row_tiles_per_part
 
-    def launch(x: Tensor, s: Any, table: Tensor, v: Tensor, weight: Tensor, base: Any, results: Any) -> None:
+    def launch(x: Tensor, s: Any, table: Tensor, v: Tensor, weight: Tensor, base: Any, *results: Any) -> list[sums.Sum]:
         dx, dweight, ds, dbase = results
-        summands, base_summands = _summands(dweight, summand_count), _summands(dbase, summand_count)
-        tensors = x, s, table, v, *_packed(pack, weight, base), dx, ds, summands, base_summands
+        weight_sum, base_sum = sums.split(dweight, summand_count), sums.split(dbase, summand_count)
+        tensors = x, s, table, v, *_packed(pack, weight, base), dx, ds, weight_sum[0], base_sum[0]
         variant.run(x_programs + weight_programs, tensors, counts)
-        _add_up(summands, dweight)
-        _add_up(base_summands, dbase)
+        return [weight_sum, base_sum]
 
     return launch
 
@@ -102,11 +100,8 @@ def _stored(problem: Problem, rows: int, step: int) -> Launch:
     return lambda *tensors: variant.run(programs, tensors, (rows,))
 
 
-def _launch(planner: Planner, call: tuple[Any, ...], x: Tensor, s: Any, grid: GridTable, *own: Any) -> None:
+def _launch(planner: Planner, call: tuple[Any, ...], x: Tensor, s: Any, grid: GridTable, *own: Any) -> Any:
     """Launch in the largest tiles that fit the card. `call` holds the first fields of a `Problem`."""
-    if x.is_cuda and x.get_device() != torch.cuda.current_device():  # Triton launches on the current device
-        with torch.cuda.device(x.device):
-            return _launch(planner, call, x, s, grid, *own)
     device, rows, dtype = x.device, x.shape[0], call[1]
     fields = *call, device, tiles.precision(dtype, tiles.card(device)), grid.basis, s is None
     key, tensors = (planner, rows, x.dtype, fields), (plain_memory(x), s if s is None else plain_memory(s), grid.values)
@@ -143,17 +138,3 @@ def _split(steps: int, programs: int, device: torch.device, least: int) -> tuple
     """A sum's parts, and the steps in each, so that about two programs run on each processor."""
     each = max(least, cdiv(steps, max(1, 2 * tiles.card(device).processors // programs)))
     return cdiv(steps, each), each
-
-
-def _summands(out: Tensor | None, count: int) -> Tensor | None:
-    return out if count == 1 or out is None else out.new_empty(count, *out.shape, dtype=torch.float32)
-
-
-def _add_up(summands: Any, out: Any) -> None:
-    """In a fixed order, so that results are deterministic, as they would not be with atomic adds."""
-    if summands is out:
-        return
-    if out.dtype == torch.float32:
-        torch.sum(summands, 0, out=out)
-    else:
-        out.copy_(summands.sum(0))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...grid import GridTable
 from ..protocol import PLAIN, Layer, Stack, Wanted, layers_of
-from . import launch, tiles
+from . import launch, sums, tiles
 
 
 def stack(layers: Sequence[Layer], row_bits: int) -> Stack | None:
@@ -38,13 +38,16 @@ class _Stack:
         needs: Sequence[bool],
     ) -> list[Tensor | None]:
         results: list[Tensor | None] = [None] * len(parameters)
+        split_sums: list[sums.Sum] = []
         for place in reversed(range(len(grids))):
             own = slice(3 * place, 3 * place + 3)
             need_weight, need_base, need_bias = needs[1:][own]
             wanted = Wanted(x=any(needs[: 1 + 3 * place]), weight=need_weight or need_base, s=False)
             dbias, layer = v.sum(0) if need_bias else None, Layer(grids[place], *parameters[own])
-            v, dweight, _, dbase = launch.gradients(inputs[place], None, v, layer, PLAIN, wanted)
+            (v, dweight, _), dbase, own_sums = launch.gradients(inputs[place], None, v, layer, PLAIN, wanted)
+            split_sums += own_sums
             results[own] = dweight if need_weight else None, dbase if need_base else None, dbias
             if v is None:
                 break
+        sums.add_up(split_sums)
         return [v, *results]

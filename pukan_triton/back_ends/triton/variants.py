@@ -1,4 +1,4 @@
-"""What a kernel is compiled for, and how a compiled kernel is called."""
+"""What a kernel is compiled for."""
 
 import functools
 import itertools
@@ -17,6 +17,7 @@ from ...bases.gaussian import Gaussian
 from ...bases.knotted import Bumps
 from ..protocol import Terms, Wanted, channel_count, highest_order
 from . import kernels, knotted, profiles, tiles
+from .launcher import Launcher
 
 LONGEST_RUN = 10  # of the Gaussian's recurrence, whose rounding errors grow along it
 
@@ -77,41 +78,32 @@ class TooLarge(Exception):
     """A kernel spills registers, or leaves no shared memory for a second block to hide its waits."""
 
 
-class Variant:
+class Variant(Launcher):
     """A kernel with its constants: one set, or for `gradients` two, of which one may be None."""
 
     def __init__(self, kernel: str, problem: Problem, must_fit: bool, *constants: Constants | None) -> None:
         basis, stages = problem.basis, max(K.STAGES for K in constants if K)
         if (profile := getattr(profiles, basis.family, getattr(knotted, basis.family, None))) is None:
             raise NotImplementedError(f"the {basis.name} basis needs a function {basis.family!r} in triton/profiles.py")
-        self.kernel, self.chip, self.must_fit = getattr(kernels, kernel), tiles.card(problem.device), must_fit
+        last_arguments = profile, *[K and _wrapped(K) for K in constants]
+        options = {"num_warps": tiles.WARPS, "num_stages": stages, "enable_fp_fusion": True}
+        super().__init__(getattr(kernels, kernel), problem.device, last_arguments, **options)
         self.constants: Any = constants
-        self.last_arguments = profile, *[K and _wrapped(K) for K in constants]
-        self.options = {"num_warps": tiles.WARPS, "num_stages": stages, "enable_fp_fusion": True}
-        self.compiled: dict[tuple[Any, ...], Any] = {}
+        self.must_fit = must_fit and self.chip.is_ptx
 
     def run(self, programs: int, tensors: tuple[torch.Tensor | None, ...], counts: tuple[int, ...]) -> None:
-        """Triton's own dispatch takes longer than the launch, so only the first call of each kind goes through it.
-
-        It specialises on a tensor's dtype and alignment, and on whether a count needs 64 bits.
-        """
+        """Triton specialises on a tensor's dtype and alignment, and on whether a count needs 64 bits: the rows can."""
         kinds = [None if tensor is None else (tensor.dtype, tensor.data_ptr() % 16 == 0) for tensor in tensors]
-        kind, arguments = (*kinds, *[count >= 2**31 for count in counts]), tensors + counts
-        if kernel := self.compiled.get(kind):
-            kernel[programs, 1, 1](*arguments, *self.last_arguments)
-            return
-        if self.must_fit and self.chip.is_ptx and not self._fits(arguments):
-            raise TooLarge
-        kernel = self.kernel[(programs,)](*arguments, *self.last_arguments, **self.options)
-        if self.chip.is_ptx:  # for AMD, Triton also specialises on the tensors' sizes
-            self.compiled[kind] = kernel
+        self.launch(programs, tensors + counts, (*kinds, max(counts, default=0) >= 2**31))
 
-    def _fits(self, arguments: tuple[Any, ...]) -> bool:
+    def check(self, arguments: tuple[Any, ...]) -> None:
         """For aligned tensors, so that where they lie never changes the tile, and with it the result's last bits."""
-        aligned = [getattr(argument, "dtype", argument) for argument in arguments]
-        kernel = self.kernel.warmup(*aligned, *self.last_arguments, grid=(1,), **self.options)
-        reserved = 1024  # for each block, by the driver
-        return 2 * kernel.metadata.shared + reserved <= self.chip.shared_memory and not spilled_bytes(kernel)
+        if self.must_fit:
+            aligned = [getattr(argument, "dtype", argument) for argument in arguments]
+            kernel = self.kernel.warmup(*aligned, *self.last_arguments, grid=(1,), **self.options)
+            reserved = 1024  # for each block, by the driver
+            if 2 * kernel.metadata.shared + reserved > self.chip.shared_memory or spilled_bytes(kernel):
+                raise TooLarge
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,0 +1,57 @@
+"""Sums that were split to fill the chip. One launch adds up several, such as all of a network's weight gradients."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launcher import Launcher
+
+PARTS, ELEMENTS = 16, 128  # of a tile
+Sum = tuple[Any, Any]  # the summands and their total: the same tensor if the sum was not split, or None twice
+
+
+def split(total: Tensor | None, parts: int) -> Sum:
+    """Room for the parts of a new, contiguous total."""
+    return total if parts == 1 or total is None else total.new_empty(parts, total.numel(), dtype=torch.float32), total
+
+
+def add_up(sums: Sequence[Sum]) -> None:
+    columns, programs = [], 0
+    for summands, total in sums:
+        if summands is not total:
+            parts, size = summands.shape
+            # Triton would compile again whenever a number in a tuple is a multiple of 16, so these travel as odd ones.
+            columns.append((summands, total, 2 * parts + 1, 2 * size + 1))
+            programs += -(-size // ELEMENTS)
+    if columns:
+        _, totals, _, _ = arguments = tuple(zip(*columns, strict=True))
+        _launcher(totals[0].device).launch(programs, arguments, tuple([total.dtype for total in totals]))
+
+
+@functools.cache
+def _launcher(device: torch.device) -> Launcher:
+    return Launcher(add_parts, device, (PARTS, ELEMENTS))
+
+
+@triton.jit
+def add_parts(summands, totals, odd_parts, odd_sizes, PARTS: tl.constexpr, ELEMENTS: tl.constexpr):
+    """In a fixed order, so that results repeat to the bit, as they would not with atomic adds."""
+    program = tl.program_id(0)
+    for n in tl.static_range(len(totals)):
+        parts, size = odd_parts[n] // 2, odd_sizes[n] // 2
+        programs = tl.cdiv(size, ELEMENTS)
+        if program >= 0 and program < programs:
+            element = program * ELEMENTS + tl.arange(0, ELEMENTS)
+            sums = tl.zeros((PARTS, ELEMENTS), tl.float32)
+            for first in range(0, parts, PARTS):
+                part = first + tl.arange(0, PARTS)[:, None]
+                sums += tl.load(
+                    summands[n] + part.to(tl.int64) * size + element, (part < parts) & (element < size), 0.0
+                )
+            tl.store(totals[n] + element, tl.sum(sums, 0), element < size)
+        program -= programs
