@@ -129,9 +129,10 @@ class PUKAN(nn.Module):
 
 def _through(layers: Any, x: Tensor) -> Tensor:
     """Call the layers in turn. Where nothing could tell the difference, they run as one autograd node."""
-    if type(x) is Tensor and modes.current() == "eager" and (joined := _joined(layers)):
+    may_join = type(x) is Tensor or isinstance(x, ops.StandIn)
+    if may_join and modes.current() == "eager" and (joined := _joined(layers)):
         first, later_grids, parameters = joined
-        return stacked(x, [first.table_for_call(x), *later_grids], parameters, first.backend)
+        return stacked(x, [first.table_for_call(ops.as_data(x)), *later_grids], parameters, first.backend)
     for layer in layers:
         x = layer(x)
     return x

@@ -1,10 +1,11 @@
 """The back ends' primitives as differentiable, checked operations on tensors."""
 
-from .autograd import forward, gradients
+from .autograd import forward, gradients, needs_now
 from .convolution import convolve
 from .dispatch import (
     StandIn,
     apply,
+    apply_in_turn,
     apply_terms,
     as_data,
     backend_for,
@@ -18,6 +19,7 @@ from .stack import apply_stack, layer_by_layer
 __all__ = [
     "StandIn",
     "apply",
+    "apply_in_turn",
     "apply_stack",
     "apply_terms",
     "as_data",
@@ -29,5 +31,6 @@ __all__ = [
     "forward",
     "gradients",
     "layer_by_layer",
+    "needs_now",
     "weight_like",
 ]

@@ -1,6 +1,6 @@
 """From tensors as users pass them to a primitive's call: argument checks, autocast and leading dimensions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ MAX_FEATURES = 2**24  # inputs or outputs
 
 
 class StandIn(Tensor):
-    """A tensor whose `__torch_function__` takes over `apply_terms` and `features` too."""
+    """A tensor whose `__torch_function__` takes over `apply_terms`, `apply_in_turn` and `features` too."""
 
     training_data: Tensor | None  # the values that a layer may choose its domain from; none outside training
 
@@ -60,6 +60,15 @@ def apply_terms(x: Tensor, weight: Tensor, s: Tensor | None, grid: GridTable, te
         if s is None and x.is_cpu and modes.current() == "eager" and x.shape[1] * grid.num_centers <= len(weight):
             return F.linear(autograd.features(x, call, dtype).flatten(1), weight.flatten(1))
     return autograd.forward(x, weight.to(dtype), s, call)
+
+
+def apply_in_turn(x: Tensor, weights: Sequence[Tensor], grids: Sequence[GridTable], backend: str) -> Tensor:
+    """Layers that feed one another, on rows x. A stand-in gets them all in one call."""
+    if isinstance(x, StandIn):
+        return _handed_over(apply_in_turn, x, x, weights, grids, backend)
+    for weight, grid in zip(weights, grids, strict=True):
+        x = apply_terms(x, weight, None, grid, PLAIN, backend)
+    return x
 
 
 def features(x: Tensor, weight: Tensor, grid: GridTable, backend: str, order: int = 0) -> Tensor:

@@ -17,7 +17,7 @@ from ..back_ends.protocol import PLAIN, Layer, Stack, Wanted, layers_of
 from ..grid import GridTable, table
 from . import autograd
 from .calls import Call, run_forward
-from .dispatch import checked_call
+from .dispatch import StandIn, apply_in_turn, checked_call
 
 _is_allowed = contextvars.ContextVar("stacks are allowed", default=True)
 
@@ -49,6 +49,8 @@ def layer_by_layer() -> Iterator[None]:
 
 def apply_stack(x: Tensor, grids: Sequence[GridTable], parameters: Sequence[Any], backend: str) -> Tensor | None:
     """The last layer's output; or None if the layers have to be applied one by one, which also reports bad input."""
+    if isinstance(x, StandIn):
+        return apply_in_turn(x, parameters[::3], grids, backend) if _can_hand_over(x, parameters) else None
     if modes.current(x, *parameters) != "eager" or not _is_allowed.get() or modes.autocast_dtype(x) is not None:
         return None
     if x.layout != torch.strided or x.is_nested or not x.dim() or not x.numel():
@@ -66,6 +68,12 @@ def apply_stack(x: Tensor, grids: Sequence[GridTable], parameters: Sequence[Any]
     else:
         y = _apply(rows, *parameters, (grids, prepared))[0]
     return y if rows is x else y.view(*x.shape[:-1], -1)
+
+
+def _can_hand_over(x: Tensor, parameters: Sequence[Any]) -> bool:
+    has_only_weights = all(other is None for other in (*parameters[1::3], *parameters[2::3]))
+    may_join = modes.current(*parameters) == "eager" and _is_allowed.get() and not modes.has_saved_tensor_hooks()
+    return has_only_weights and may_join and x.dim() == 2
 
 
 def _prepare(x: Tensor, grids: Sequence[GridTable], parameters: Sequence[Any], backend: str) -> Prepared | None:

@@ -1,7 +1,7 @@
 """The package's own ops. All of a jet's channels go through a layer in one kernel call."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from ... import modes, ops
 from ...back_ends.protocol import PLAIN, Terms, Wanted, channel_count
 from ...grid import GridTable
 from ...op_names import name_of
+from ...ops.calls import Call
 from ..jet import Jet, NoRule, Request, chain, common_rows, plus, value_of
 from .layout import reshaped
 from .table import rule
@@ -26,14 +27,23 @@ def _apply_terms(op: Callable, x: Any, weight: Any, s: Any, grid: GridTable, ter
     """
     if not isinstance(x, Jet) or isinstance(weight, Jet) or x.rows[-1]:
         raise NoRule
-    if s is None and _can_fuse(x, weight, grid):
-        value, first, second = _ThroughLayer.apply(x.value, weight, x.first, x.second, x.request, grid, backend)
-        return Jet(value, first, second, x.rows, x.request)
+    if s is None and _can_fuse(x, [weight], [grid]):
+        return _fused(x, [weight], [grid], backend)
     blocks = _blocks(x) if s is None else _times_factors(_blocks(x), x, s)
     factors, new_terms = _stacked(blocks, x, terms)
     y = ops.apply_terms(x.value, weight, factors, grid, new_terms, backend)
     y = y if s is None else y.unflatten(0, (-1, channel_count(terms)))
     return Jet(*_parts(y, x.request), x.rows if s is None else (0, *x.rows), x.request)
+
+
+@rule(name_of(ops.apply_in_turn))
+def _apply_in_turn(op: Callable, x: Jet, weights: Sequence[Tensor], grids: Sequence[GridTable], backend: str) -> Jet:
+    # One node would hold on to factors that a frozen first layer does not need.
+    if weights[0].requires_grad and not x.rows[-1] and _can_fuse(x, weights, grids):
+        return _fused(x, weights, grids, backend)
+    for weight, grid in zip(weights, grids, strict=True):
+        x = _apply_terms(op, x, weight, None, grid, PLAIN, backend)
+    return x
 
 
 def _blocks(x: Jet) -> Blocks:
@@ -80,41 +90,67 @@ def _cached_terms(terms: Terms, runs: tuple[tuple[int, int, int], ...]) -> Terms
     )
 
 
-def _can_fuse(x: Jet, weight: Tensor, grid: GridTable) -> bool:
-    is_eager = (
-        modes.current(x.value, x.first, x.second, weight, grid.values) == "eager"
-        and modes.autocast_dtype(weight) is None
-    )
+def _can_fuse(x: Jet, weights: Sequence[Tensor], grids: Sequence[GridTable]) -> bool:
+    tensors = x.value, x.first, x.second, *weights, *[grid.values for grid in grids]
+    is_eager = modes.current(*tensors) == "eager" and modes.autocast_dtype(weights[0]) is None
     return is_eager and x.request.left == x.request.right == list(range(x.request.inputs))
 
 
-class _ThroughLayer(torch.autograd.Function):
-    """The plain layer's rule as one autograd node in place of seven, which shortens a small step."""
+def _fused(x: Jet, weights: Sequence[Tensor], grids: Sequence[GridTable], backend: str) -> Jet:
+    value, first, second = _apply(x.value, *weights, x.first, x.second, (x.request, grids, backend))
+    return Jet(value, first, second, x.rows, x.request)
 
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, weight: Tensor, first: Tensor, second: Any, *settings: Any) -> Any:
-        ctx.request, grid, backend = settings
-        x = Jet(value, first, second, (), ctx.request)
+
+def _inputs_of_layers(
+    x: Jet, weights: Sequence[Tensor], grids: Sequence[GridTable], backend: str
+) -> tuple[list[Tensor], list[Call]]:
+    """The value, first derivatives and factors that each layer takes, in one list; and each layer's call."""
+    inputs, calls = [], []
+    for weight, grid in zip(weights, grids, strict=True):
         factors, terms = _stacked(_blocks(x), x, PLAIN)
-        ctx.call, _ = ops.checked_call(value, weight, grid, terms, backend)
-        ctx.save_for_backward(value, weight, first, second, factors)
-        return _parts(ops.forward(value, weight, factors, ctx.call), ctx.request)
+        inputs += [x.value, x.first, factors]
+        calls.append(ops.checked_call(x.value, weight, grid, terms, backend)[0])
+        if len(calls) < len(weights):
+            x = Jet(*_parts(ops.forward(x.value, weight, factors, calls[-1]), x.request), (), x.request)
+    return inputs, calls
+
+
+class _ThroughLayers(torch.autograd.Function):
+    """The rule for plain layers that feed one another, as one autograd node in place of seven for each layer."""
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        (value, weight, first, second, factors), request = ctx.saved_tensors, ctx.request
-        need_value, need_weight, need_first, need_second = ctx.needs_input_grad[:4]
-        if torch.is_grad_enabled():  # this backward will be differentiated, so the factors need their graph
-            x = Jet(value, first, second, (), request)
-            factors, need_weight = _stacked(_blocks(x), x, PLAIN)[0], modes.engine_wants(ctx.next_functions[1][0])
-        v = torch.cat([grads[0].unsqueeze(0), *grads[1:]])
-        wanted = Wanted(need_value, need_weight, need_first or need_second)
-        dvalue, dweight, ds = ops.gradients(value, weight, factors, v, ctx.call, wanted)
-        if ds is None:
-            return dvalue, dweight, None, None, None, None, None
-        _, dfirst, dpairs, dsecond = ds.tensor_split([1, 1 + request.inputs, 1 + request.inputs + request.channels])
-        dfirst = dfirst.addcmul(first, dpairs, value=2)
-        return dvalue, dweight, dfirst, dsecond if need_second else None, None, None, None
+    def forward(ctx: Any, value: Tensor, *rest: Any) -> Any:
+        *weights, first, second, ctx.settings = rest
+        request, grids, backend = ctx.settings
+        inputs, calls = _inputs_of_layers(Jet(value, first, second, (), request), weights, grids, backend)
+        ctx.call, *ctx.later_calls = calls  # see training/uses.py for `call`
+        ctx.save_for_backward(second, *weights, *inputs)
+        last_value, _, factors = inputs[-3:]
+        return _parts(ops.forward(last_value, weights[-1], factors, calls[-1]), request)
+
+    @staticmethod
+    def backward(ctx: Any, dvalue: Any, dfirst: Any, dsecond: Any) -> Any:
+        (second, *saved), (request, grids, backend) = ctx.saved_tensors, ctx.settings
+        weights, inputs, calls = saved[: len(grids)], saved[len(grids) :], [ctx.call, *ctx.later_calls]
+        value, first = inputs[:2]
+        need_value, *need_weights, need_first, need_second = ops.needs_now(ctx, (value, *weights, first, second))
+        if torch.is_grad_enabled():  # this backward will be differentiated, so the inputs need their graph
+            inputs, _ = _inputs_of_layers(Jet(value, first, second, (), request), weights, grids, backend)
+        dweights: list[Tensor | None] = []
+        ends = [1, 1 + request.inputs, 1 + request.inputs + request.channels]  # of `_blocks`
+        for place in reversed(range(len(weights))):
+            value, first, factors = inputs[3 * place : 3 * place + 3]
+            wanted = Wanted(place > 0 or need_value, need_weights[place], place > 0 or need_first or need_second)
+            v = torch.cat([dvalue.unsqueeze(0), dfirst, dsecond])
+            dvalue, dweight, ds = ops.gradients(value, weights[place], factors, v, calls[place], wanted)
+            dweights.insert(0, dweight)
+            if ds is not None:
+                _, dfirst, dpairs, dsecond = ds.tensor_split(ends)
+                dfirst = dfirst.addcmul(first, dpairs, value=2)
+        return dvalue, *dweights, dfirst if need_first else None, dsecond if need_second else None, None
+
+
+_apply = modes.bare_apply(_ThroughLayers)
 
 
 @rule(name_of(ops.features))
