@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import back_ends, modes, ops
-from .back_ends.protocol import layers_of
+from .back_ends.protocol import Layer, layers_of
 from .bases import BASES
 from .grid import Domain, Grid, GridTable, table
 
@@ -46,6 +46,8 @@ def stacked(x: Tensor, grids: Sequence[GridTable], parameters: Sequence[Any], ba
             x = stacked(x, [layer.grid], layer[1:], backend)
         return x
     weight, base_weight, bias = parameters
+    if base_weight is not None and (y := ops.apply_with_branch(x, Layer(grids[0], *parameters), backend)) is not None:
+        return y
     edges = functools.partial(ops.apply, weight=weight, grid=grids[0], backend=backend)
     return formula(x, None, edges, F.silu, base_weight, bias)
 

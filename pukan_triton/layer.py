@@ -34,7 +34,7 @@ class PUKANLayer(BasisLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         if type(x) is Tensor:
-            if modes.current() == "eager" and (parameters := self._stackable_parameters()):
+            if modes.current() != "plain ops" and (parameters := self._stackable_parameters()):
                 return stacked(x, [self.table_for_call(x)], parameters, self.backend)
         elif isinstance(x, fx.Proxy):
             return hosts.recorded_whole(self, x)

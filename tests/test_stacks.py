@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from pukan_triton import PUKAN, PUKANLayer
+from pukan_triton import PUKAN, PUKANLayer, derivatives
 
 from .accuracy import assert_right, value_and_gradients
 
@@ -222,3 +222,34 @@ def test_a_tensor_that_outlived_a_transform(grad_mode):
     torch.func.grad(lambda x: escaped.append(x) or x.sum())(x)
     with torch.set_grad_enabled(grad_mode):
         torch.testing.assert_close(model(escaped[0]), model(x))
+
+
+def swept(model, x, v, **request):
+    result = derivatives(model, x := x.detach().requires_grad_(), **request)
+    loss = (result.value * result.laplacian * v).sum() + result.gradient.square().sum()
+    return loss, [x, *[parameter for parameter in model.parameters() if parameter.requires_grad]]
+
+
+def test_a_sweep_through_a_network_has_as_many_nodes_as_through_one_layer():
+    x, counts = data(9)[0], set()
+    for widths in ((3, 2), (3, 4, 4, 2)):
+        counts.add(nodes_behind(derivatives(network(widths=widths, bias=False), x).laplacian))
+    assert len(counts) == 1
+
+
+@pytest.mark.parametrize("frozen", [None, 0, 1])
+@pytest.mark.parametrize("laplacian", [False, True])
+def test_a_sweeps_gradients_and_their_own_derivatives(laplacian, frozen):
+    def gradients(model, x, v):
+        if model.layers[0].backend == "reference":
+            model = nn.Sequential(*model.layers)  # which takes them one by one
+        loss, leaves = swept(model, x, v, laplacian=laplacian)
+        plain = torch.autograd.grad(loss, leaves, retain_graph=True)
+        first = torch.autograd.grad(loss, leaves, create_graph=True)
+        return [*plain, *torch.autograd.grad(sum(gradient.square().sum() for gradient in first), leaves)]
+
+    model = network(widths=(3, 4, 4, 4, 2), bias=False)
+    model.layers[2].weight = model.layers[1].weight
+    if frozen is not None:
+        model.layers[frozen].requires_grad_(False)
+    assert_right(gradients, model, *data(20))

@@ -69,7 +69,7 @@ class Stack(Protocol):
     """Plain layers that feed one another, prepared for many calls with the same shapes, dtype and grid settings.
 
     Parameters are contiguous, and come as one list: each layer's weight, base weight and bias, with None for an absent
-    one. Everything has one dtype, but for the grids.
+    one. Everything has one dtype, but for the grids; and for x, if `rows_to_lower` is 0.
     """
 
     def forward(

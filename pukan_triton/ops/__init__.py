@@ -1,6 +1,7 @@
 """The back ends' primitives as differentiable, checked operations on tensors."""
 
 from .autograd import forward, gradients, needs_now
+from .branch import apply_with_branch
 from .convolution import convolve
 from .dispatch import (
     StandIn,
@@ -22,6 +23,7 @@ __all__ = [
     "apply_in_turn",
     "apply_stack",
     "apply_terms",
+    "apply_with_branch",
     "as_data",
     "backend_for",
     "check_input",

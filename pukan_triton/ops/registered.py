@@ -3,6 +3,7 @@
 An op takes only flat values and returns only tensors.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,9 +29,9 @@ def only(wanted: Any, tensors: Any) -> Gradients:
     return dx, dweight, ds
 
 
-def _filled(x: Tensor, results: Gradients) -> tuple[Tensor, Tensor, Tensor]:
-    dx, dweight, ds = (x.new_empty(0) if result is None else result for result in results)
-    return dx, dweight, ds
+def filled(x: Tensor, results: Sequence[Tensor | None]) -> tuple[Tensor, Tensor, Tensor]:
+    first, second, third = (x.new_empty(0) if result is None else result for result in results)
+    return first, second, third
 
 
 _FLAT_CALL = "Tensor table, str basis, str backend, int[] terms"
@@ -46,7 +47,7 @@ def forward_op(x: Tensor, weight: Tensor, s: Tensor | None, *call: Any) -> Tenso
 @torch.library.custom_op("pukan_triton::gradients", mutates_args=(), schema=_GRADIENTS)
 def gradients_op(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     *call, wanted = rest
-    return _filled(x, run_gradients(x, weight, s, v, call_from(weight, *call), Wanted(*wanted)))
+    return filled(x, run_gradients(x, weight, s, v, call_from(weight, *call), Wanted(*wanted)))
 
 
 @forward_op.register_fake
@@ -56,4 +57,4 @@ def _(x: Tensor, weight: Tensor, s: Tensor | None, *call: Any) -> Tensor:
 
 @gradients_op.register_fake
 def _(x: Tensor, weight: Tensor, s: Tensor | None, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return _filled(x, empty_gradients(x, weight, s, Wanted(*rest[-1])))
+    return filled(x, empty_gradients(x, weight, s, Wanted(*rest[-1])))

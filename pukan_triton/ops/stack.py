@@ -51,16 +51,21 @@ def apply_stack(x: Tensor, grids: Sequence[GridTable], parameters: Sequence[Any]
     """The last layer's output; or None if the layers have to be applied one by one, which also reports bad input."""
     if isinstance(x, StandIn):
         return apply_in_turn(x, parameters[::3], grids, backend) if _can_hand_over(x, parameters) else None
-    if modes.current(x, *parameters) != "eager" or not _is_allowed.get() or modes.autocast_dtype(x) is not None:
+    if modes.current(x, *parameters) != "eager" or modes.autocast_dtype(x) is not None:
         return None
-    if x.layout != torch.strided or x.is_nested or not x.dim() or not x.numel():
+    return in_one_node(x, grids, parameters, backend) if x.dtype == parameters[0].dtype else None
+
+
+def in_one_node(x: Tensor, grids: Sequence[GridTable], parameters: Sequence[Any], backend: str) -> Tensor | None:
+    """`apply_stack` in eager mode. One layer's x may have another dtype than its parameters, as autocast leaves it."""
+    if not _is_allowed.get() or x.layout != torch.strided or x.is_nested or not x.dim() or not x.numel():
         return None
     rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
-    if (prepared := _prepare(rows, grids, parameters, backend)) is None:
+    if (prepared := prepare(rows, grids, parameters, backend)) is None:
         return None
     trains = [t is not None and t.requires_grad for t in (x, *parameters)] if torch.is_grad_enabled() else []
     if not any(trains):
-        y = _outputs(rows, grids, parameters, prepared, False)[-1]
+        y = outputs(rows, grids, parameters, prepared, False)[-1]
     elif len(grids) > 1 and (not any(trains[:4]) or modes.has_saved_tensor_hooks()):
         # One node would save what a frozen first layer does not need. And with hooks, saved outputs can leak, and a
         # checkpoint's second run has to save what its first did, whether or not the layers could be joined then.
@@ -76,7 +81,7 @@ def _can_hand_over(x: Tensor, parameters: Sequence[Any]) -> bool:
     return has_only_weights and may_join and x.dim() == 2
 
 
-def _prepare(x: Tensor, grids: Sequence[GridTable], parameters: Sequence[Any], backend: str) -> Prepared | None:
+def prepare(x: Tensor, grids: Sequence[GridTable], parameters: Sequence[Any], backend: str) -> Prepared | None:
     """Checks and plans are remembered by all that they depend on."""
     rows, width = x.shape
     key = (
@@ -93,36 +98,45 @@ def _prepare(x: Tensor, grids: Sequence[GridTable], parameters: Sequence[Any], b
 
 
 def _checked(x: Tensor, layers: list[Layer], backend: str) -> Prepared | None:
-    width = x.shape[1]
-    for grid, weight, base_weight, bias in layers:
-        outputs = len(weight)
-        shapes = (outputs, width, grid.num_centers), (outputs, width), (outputs,)
-        for given, shape in zip((weight, base_weight, bias), shapes, strict=True):
-            if given is not None and (given.shape, given.dtype, given.device) != (shape, x.dtype, x.device):
-                return None
-            if given is not None and (given.is_neg() or not given.is_contiguous()):
-                return None
-        call, _ = checked_call(x.new_empty(0, width), weight, grid, PLAIN, backend)
+    width, dtype = x.shape[1], layers[0].weight.dtype
+    for layer in layers:
+        grid, weight, *_ = layer
+        if not (fits(layer) and weight.shape[1] == width and (weight.dtype, weight.device) == (dtype, x.device)):
+            return None
+        if any(given is not None and (given.is_neg() or not given.is_contiguous()) for given in layer[1:]):
+            return None
+        call, _ = checked_call(weight.new_empty(0, width), weight, grid, PLAIN, backend)
         is_reference = call.backend == back_ends.FALLBACK
         if is_reference or call.grid is not grid or modes.current(grid.values) != "eager" or x.is_neg():
             return None
-        width = outputs
+        width = len(weight)
     stack = back_ends.load(call.backend).stack(layers, len(x).bit_length())
     return Prepared(stack, backend, call.backend, call.kernel_orders)
 
 
-def _outputs(
+def fits(layer: Layer) -> bool:
+    """Whether the parameters suit the grid and one another."""
+    grid, weight, base_weight, bias = layer
+    if weight.dim() != 3 or weight.shape[2] != grid.num_centers:
+        return False
+    return all(
+        given is None or (given.shape == shape and given.dtype == weight.dtype and given.device == weight.device)
+        for given, shape in ((base_weight, weight.shape[:2]), (bias, weight.shape[:1]))
+    )
+
+
+def outputs(
     x: Tensor, grids: Sequence[GridTable], parameters: Sequence[Any], prepared: Prepared, for_backward: bool
 ) -> list[Tensor]:
     if prepared.stack:
         return prepared.stack.forward(x, grids, parameters, for_backward)
-    outputs = []
+    results = []
     for grid, weight, base_weight, bias in layers_of(grids, parameters):
         y = run_forward(x, weight, None, prepared.call_on(grid))
         if base_weight is not None:
-            y.addmm_(F.silu(x), base_weight.T)
-        outputs.append(x := y if bias is None else y.add_(bias))
-    return outputs
+            y.addmm_(F.silu(x).to(y.dtype), base_weight.T)
+        results.append(x := y if bias is None else y.add_(bias))
+    return results
 
 
 class _Stack(torch.autograd.Function):
@@ -131,7 +145,7 @@ class _Stack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *rest: Any) -> Any:
         *parameters, (ctx.grids, ctx.prepared) = rest
-        *hidden, y = _outputs(x, ctx.grids, parameters, ctx.prepared, True)
+        *hidden, y = outputs(x, ctx.grids, parameters, ctx.prepared, True)
         ctx.places = _places(x, *hidden, *parameters)
         ctx.biases = parameters[2::3]  # not saved, since only their shapes matter: they may be edited meanwhile
         parameters[2::3] = [None] * len(ctx.biases)
@@ -153,7 +167,7 @@ class _Stack(torch.autograd.Function):
             kernels_serve = _still_suits(prepared, inputs, grids, parameters)
         if kernels_serve:
             return *prepared.stack.gradients(inputs, grids, parameters, v, needs), None
-        return *_gradients(inputs, layers_of(grids, parameters), prepared, [*of_hidden, v], needs), None
+        return *chain_rule(inputs, grids, parameters, prepared, [*of_hidden, v], needs), None
 
 
 _apply = modes.bare_apply(_Stack)
@@ -169,18 +183,23 @@ def _still_suits(
     x, *hidden = inputs
     return (
         modes.current(*inputs, *parameters) == "eager"
-        and _prepare(x, grids, parameters, prepared.asked_for) is prepared
+        and prepare(x, grids, parameters, prepared.asked_for) is prepared
         and all(own.is_contiguous() and own.dtype == x.dtype for own in hidden)
     )
 
 
-def _gradients(
-    inputs: Sequence[Tensor], layers: list[Layer], prepared: Prepared, grads: Sequence[Any], needs: Sequence[bool]
+def chain_rule(
+    inputs: Sequence[Tensor],
+    grids: Sequence[GridTable],
+    parameters: Sequence[Any],
+    prepared: Prepared,
+    grads: Sequence[Any],
+    needs: Sequence[bool],
 ) -> list[Tensor | None]:
-    """The chain rule through the layers, from differentiable ops that are right in every mode."""
-    results: list[Any] = [None] * (3 * len(layers))
+    """From the gradient of each layer's output, by differentiable ops that are right in every mode."""
+    results: list[Any] = [None] * len(parameters)
     dx = None
-    for place, (grid, weight, base_weight, _) in reversed(list(enumerate(layers))):
+    for place, (grid, weight, base_weight, _) in reversed(list(enumerate(layers_of(grids, parameters)))):
         if (v := autograd.add(dx, grads[place])) is None:
             continue
         x, own = inputs[place], slice(3 * place, 3 * place + 3)
@@ -188,8 +207,8 @@ def _gradients(
         wanted = Wanted(x=any(needs[: 1 + own.start]), weight=need_weight, s=False)
         dx, dweight, _ = autograd.gradients(x, weight, None, v, prepared.call_on(grid), wanted)
         if dx is not None and base_weight is not None:
-            dx = dx + _times_silu_slope(v @ base_weight, x)
-        results[own] = dweight, v.T @ F.silu(x) if need_base else None, v.sum(0) if need_bias else None
+            dx = dx + _times_silu_slope((v @ base_weight).to(x.dtype), x)
+        results[own] = dweight, v.T @ F.silu(x).to(v.dtype) if need_base else None, v.sum(0) if need_bias else None
     return [dx, *results]
 
 

@@ -199,3 +199,22 @@ def contract(x, s, table, z, dx, ds, rows, PROFILE: tl.constexpr, K: tl.constexp
         total_dx += finish_channel(sums, totals, grid, domain.gain, s, ds, at, channel, K)
     if dx is not None:
         tl.store(dx + at.offsets, total_dx, at.mask)
+
+
+@triton.jit
+def add_parts(summands, totals, odd_parts, odd_sizes, PARTS: tl.constexpr, ELEMENTS: tl.constexpr):
+    """Several totals, each from its (parts, size) summands. The order is fixed, so results repeat to the bit."""
+    program = tl.program_id(0)
+    for n in tl.static_range(len(totals)):
+        parts, size = odd_parts[n] // 2, odd_sizes[n] // 2
+        programs = tl.cdiv(size, ELEMENTS)
+        if program >= 0 and program < programs:
+            element = program * ELEMENTS + tl.arange(0, ELEMENTS)
+            sums = tl.zeros((PARTS, ELEMENTS), tl.float32)
+            for first in range(0, parts, PARTS):
+                part = first + tl.arange(0, PARTS)[:, None]
+                sums += tl.load(
+                    summands[n] + part.to(tl.int64) * size + element, (part < parts) & (element < size), 0.0
+                )
+            tl.store(totals[n] + element, tl.sum(sums, 0), element < size)
+        program -= programs

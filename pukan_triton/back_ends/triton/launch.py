@@ -48,7 +48,7 @@ def _forward(problem: Problem, rows: int, step: int) -> Launch:
 def gradients(
     x: Tensor, s: Tensor | None, v: Tensor, layer: Layer, terms: Terms, wanted: Wanted
 ) -> tuple[Gradients, Tensor | None, list[sums.Sum]]:
-    """The gradients and the base weight's, which comes with the weight's. Those two are right once the sums are added."""
+    """The gradients and the base weight's. The two weights' come together, and are right once the sums are added."""
     grid, weight, base, _ = layer
     results = empty_gradients(x, weight, s, wanted)
     dbase = torch.empty_like(base) if wanted.weight and base is not None else None

@@ -16,6 +16,7 @@ class Launcher:
         self.kernel, self.last_arguments, self.options = kernel, last_arguments, options
         self.chip, self.index = tiles.card(device), device.index if device.type == "cuda" else None
         self.compiled: dict[Hashable, Any] = {}
+        self.current_stream: Any = None  # the driver's, once there is a compiled kernel
 
     def launch(self, programs: int, arguments: tuple[Any, ...], kind: Hashable) -> None:
         """`kind` stands for all that Triton specialises on. Only the first call of each kind goes through Triton."""

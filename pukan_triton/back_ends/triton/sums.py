@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+from .kernels import add_parts
 from .launcher import Launcher
 
 PARTS, ELEMENTS = 16, 128  # of a tile
@@ -36,22 +35,3 @@ def add_up(sums: Sequence[Sum]) -> None:
 @functools.cache
 def _launcher(device: torch.device) -> Launcher:
     return Launcher(add_parts, device, (PARTS, ELEMENTS))
-
-
-@triton.jit
-def add_parts(summands, totals, odd_parts, odd_sizes, PARTS: tl.constexpr, ELEMENTS: tl.constexpr):
-    """In a fixed order, so that results repeat to the bit, as they would not with atomic adds."""
-    program = tl.program_id(0)
-    for n in tl.static_range(len(totals)):
-        parts, size = odd_parts[n] // 2, odd_sizes[n] // 2
-        programs = tl.cdiv(size, ELEMENTS)
-        if program >= 0 and program < programs:
-            element = program * ELEMENTS + tl.arange(0, ELEMENTS)
-            sums = tl.zeros((PARTS, ELEMENTS), tl.float32)
-            for first in range(0, parts, PARTS):
-                part = first + tl.arange(0, PARTS)[:, None]
-                sums += tl.load(
-                    summands[n] + part.to(tl.int64) * size + element, (part < parts) & (element < size), 0.0
-                )
-            tl.store(totals[n] + element, tl.sum(sums, 0), element < size)
-        program -= programs
