@@ -117,12 +117,12 @@ def at_centre(place, g, factor, PROFILE: tl.constexpr, K: tl.constexpr):
 
 
 @triton.jit
-def at_centres(place, first, factor, COUNT: tl.constexpr, RUN: tl.constexpr, PROFILE: tl.constexpr, K: tl.constexpr):
+def at_centres(place, first, factor, COUNT: tl.constexpr, PROFILE: tl.constexpr, K: tl.constexpr):
     """`at_centre` for COUNT centres from `first` on, as a tuple by centre."""
     phi, first = (), tl.cast(first, tl.float32)
     if K.RUN > 0:
-        for j in tl.static_range(0, COUNT, RUN):
-            phi = phi + gaussian_run(place, first + j, factor, min(RUN, COUNT - j), K)
+        for j in tl.static_range(0, COUNT, K.RUN):
+            phi = phi + gaussian_run(place, first + j, factor, min(K.RUN, COUNT - j), K)
     else:
         for j in tl.static_range(COUNT):
             phi = phi + (at_centre(place, first + j, factor, PROFILE, K),)

@@ -66,20 +66,33 @@ def hermite(decay, place, first, j, ORDER: tl.constexpr):
 
 
 @triton.jit
-def gaussian_run(place, first, factor, COUNT: tl.constexpr, K: tl.constexpr):
-    """`gaussian` at COUNT centres from `first` on, with two exponentials in all.
+def gaussian_walk(place, first, factor, COUNT: tl.constexpr):
+    """The Gaussian at COUNT centres from `first` on, with two exponentials in all; and whether they come last to first.
 
     Each value is its neighbour's times a ratio, and each ratio is the one before times a constant. The walk starts at
-    the end nearer to t, so it climbs for at most half the run. A narrow Gaussian would lose digits even on that way.
+    the end nearer to t, so it climbs for at most half the run.
     """
-    if place.inverse_scale <= 1:
-        rate, last = place.inverse_scale * place.inverse_scale * LOG2_E, first + (COUNT - 1)
-        from_first, from_last = place.t - first, last - place.t
-        goes_down = from_last < from_first
-        walk = (gaussian_decay(place, tl.where(goes_down, last, first), factor),)
-        ratio = tl.exp2((2 * rate) * tl.minimum(from_first, from_last) - rate)
-        for step in tl.static_range(1, COUNT):
-            walk = walk + (walk[step - 1] * (ratio * tl.exp2(rate * (2.0 - 2 * step))),)
+    rate, last = place.inverse_scale * place.inverse_scale * LOG2_E, first + (COUNT - 1)
+    from_first, from_last = place.t - first, last - place.t
+    goes_down = from_last < from_first
+    walk = (gaussian_decay(place, tl.where(goes_down, last, first), factor),)
+    ratio = tl.exp2((2 * rate) * tl.minimum(from_first, from_last) - rate)
+    for step in tl.static_range(1, COUNT):
+        walk = walk + (walk[step - 1] * (ratio * tl.exp2(rate * (2.0 - 2 * step))),)
+    return walk, goes_down
+
+
+@triton.jit
+def can_walk(place):
+    """A narrow Gaussian would lose digits on the way."""
+    return place.inverse_scale <= 1
+
+
+@triton.jit
+def gaussian_run(place, first, factor, COUNT: tl.constexpr, K: tl.constexpr):
+    """`gaussian` at COUNT centres from `first` on."""
+    if can_walk(place):
+        walk, goes_down = gaussian_walk(place, first, factor, COUNT)
         decays = ()
         for j in tl.static_range(COUNT):
             decays = decays + (opaque(tl.where(goes_down, walk[COUNT - 1 - j], walk[j]), K),)

@@ -7,7 +7,8 @@ centres that it then shares with the span before have a weight of zero, and coun
 import triton
 import triton.language as tl
 
-from .features import add_scaled, at_centres, coefficients_of_phi, combination, zeros_by_order
+from .features import add_scaled, at_centre, at_centres, coefficients_of_phi, combination, zeros_by_order
+from .profiles import can_walk, gaussian_walk
 
 
 @triton.jit
@@ -18,7 +19,7 @@ def repeated(start, COUNT: tl.constexpr, K: tl.constexpr):
 
 @triton.jit
 def span_phi(place, span, factor, PROFILE: tl.constexpr, K: tl.constexpr):
-    return at_centres(place, span * K.SPAN - repeated(span * K.SPAN, K.SPAN, K), factor, K.SPAN, K.RUN, PROFILE, K)
+    return at_centres(place, span * K.SPAN - repeated(span * K.SPAN, K.SPAN, K), factor, K.SPAN, PROFILE, K)
 
 
 @triton.jit
@@ -42,15 +43,24 @@ def add_sums(sums, totals, z, phi, span, FIRST: tl.constexpr, K: tl.constexpr):
 def window_totals(place, grid, PROFILE: tl.constexpr, K: tl.constexpr):
     """The sums of phi and of its derivatives over the centres that matter to them."""
     STEP: tl.constexpr = min(K.G, 7 if K.RUN > 0 else 4)  # two steps cover the default Gaussian's window
-    first, count = 0, K.G
+    first, count = 0.0, K.G
     if K.KNOTS == 0:
-        count = tl.cdiv(grid.window.to(tl.int32), STEP) * STEP
+        count = tl.minimum(tl.cdiv(grid.window.to(tl.int32), STEP) * STEP, K.G)
         first = tl.maximum(tl.minimum(tl.floor(place.t - (count / 2 - 1)), K.G - count), 0.0)
     totals = zeros_by_order(place.t, K.ORDER)
     if grid.normalised:
-        for start in range(0, count, STEP):
-            phi = at_centres(place, first + (start - repeated(start, STEP, K)), 1.0, STEP, STEP, PROFILE, K)
-            totals = add_totals(totals, phi, repeated(start, STEP, K))
+        in_steps = count // STEP * STEP
+        if K.RUN > 0:
+            in_steps = tl.where(can_walk(place), in_steps, 0)
+        for start in range(0, in_steps, STEP):
+            if K.RUN > 0:  # a sum needs no order, and only `input_grad`, which has no window, takes derivatives of runs
+                walk, _ = gaussian_walk(place, first + start, 1.0, STEP)
+                for j in tl.static_range(STEP):
+                    totals = (totals[0] + walk[j],)
+            else:
+                totals = add_totals(totals, at_centres(place, first + start, 1.0, STEP, PROFILE, K), 0)
+        for rest in range(in_steps, count):
+            totals = add_scaled(totals, 1.0, at_centre(place, first + rest, 1.0, PROFILE, K))
     return totals
 
 
