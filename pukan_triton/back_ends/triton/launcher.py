@@ -13,7 +13,8 @@ class Launcher:
     """A kernel on one device, with the constants that end its arguments."""
 
     def __init__(self, kernel: Any, device: torch.device, last_arguments: tuple[Any, ...], **options: Any) -> None:
-        self.kernel, self.last_arguments, self.options = kernel, last_arguments, options
+        self.kernel, self.last_arguments = kernel, last_arguments
+        self.options = {"enable_fp_fusion": True, **options}  # Triton 3.9 warns that its default will change
         self.chip, self.index = tiles.card(device), device.index if device.type == "cuda" else None
         self.compiled: dict[Hashable, Any] = {}
         self.current_stream: Any = None  # the driver's, once there is a compiled kernel

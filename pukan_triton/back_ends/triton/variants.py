@@ -86,7 +86,7 @@ class Variant(Launcher):
         if (profile := getattr(profiles, basis.family, getattr(knotted, basis.family, None))) is None:
             raise NotImplementedError(f"the {basis.name} basis needs a function {basis.family!r} in triton/profiles.py")
         last_arguments = profile, *[K and _wrapped(K) for K in constants]
-        options = {"num_warps": tiles.WARPS, "num_stages": stages, "enable_fp_fusion": True}
+        options = {"num_warps": tiles.WARPS, "num_stages": stages}
         super().__init__(getattr(kernels, kernel), problem.device, last_arguments, **options)
         self.constants: Any = constants
         self.must_fit = must_fit and self.chip.is_ptx
