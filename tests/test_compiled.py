@@ -7,6 +7,7 @@ import triton
 from examples.franke import franke, halton
 from pukan_triton import PUKAN, PUKANLayer
 from pukan_triton.back_ends.protocol import PLAIN
+from pukan_triton.back_ends.triton import tiles
 from pukan_triton.back_ends.triton.tiles import PACK_FROM_ROWS
 
 from .accuracy import assert_layer_right, exact_twin, reference_twin, value_and_gradients
@@ -71,6 +72,16 @@ def test_the_base_branch(rows, dtype, centres, device):
 @pytest.mark.parametrize("scale", [0.99, 1.0])
 def test_the_gaussian_on_both_sides_of_its_recurrence(scale, device):
     check_triton(device, 70, 8, 5, 20, scale=scale)
+
+
+def test_many_batch_sizes_and_alignments_compile_few_kernels(device, monkeypatch):
+    """The counts of a split sum's parts are 2, 16 and 17 among others. A kernel compiled for one must serve all."""
+    compiled, layer = [], PUKANLayer(4, 3, 3, domain=(0, 1), init="fan_in", backend="triton", device=device)
+    monkeypatch.setattr(triton.knobs.compilation, "listener", lambda src, **facts: compiled.append(src.name))
+    monkeypatch.setattr(tiles, "PACK_FROM_ROWS", 2**62)
+    for rows, offset in ((2000, 0), (1, 0), (16, 0), (130, 0), (2100, 0), (130, 1), (130, 0)):
+        assert_layer_right(layer, torch.rand(4 * rows + offset, device=device)[offset:].view(rows, 4))
+    assert 4 <= len(compiled) <= 5  # two for each alignment, and the one that adds up unless an earlier test needed it
 
 
 def test_fifth_derivatives(device):

@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-import triton
 
 from bench.stand_ins import EfficientKANStandIn, FastKANStandIn
 from examples import franke
@@ -41,14 +40,6 @@ def test_large_calls_repeat_to_the_bit(shape, precision, device, request):
 @pytest.mark.parametrize("shape", [(40000, 64, 64, 20), (5000, 128, 128, 8), (3000, 768, 192, 8)])
 def test_long_sums_keep_their_accuracy(shape, dtype, device):
     check_triton(device, *shape, dtype=dtype)
-
-
-def test_many_batch_sizes_compile_few_kernels(device, monkeypatch):
-    compiled, layer = [], PUKANLayer(6, 7, 9, device=device)
-    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **facts: compiled.append(facts["repr"]))
-    for rows in range(1, 4000, 20):
-        layer(torch.rand(rows, 6, device=device, requires_grad=True)).sum().backward()
-    assert 3 <= len(compiled) <= 5
 
 
 def test_kernels_run_in_order_on_a_busy_side_stream(device):

@@ -7,7 +7,7 @@ import triton
 from pukan_triton import PUKANLayer
 from pukan_triton.back_ends import triton as back_end
 from pukan_triton.back_ends.protocol import PLAIN, Wanted
-from pukan_triton.back_ends.triton import kernels, launch, tiles
+from pukan_triton.back_ends.triton import kernels, launch, sums, tiles
 from pukan_triton.bases import BASES
 
 from .accuracy import assert_layer_right, exact_twin, value_and_gradients
@@ -32,6 +32,19 @@ def test_every_basis(basis, keywords, terms, device):
 @pytest.mark.parametrize("terms", TERMS, ids=str)
 def test_a_window_narrower_than_the_grid(terms, device):
     check_triton(device, 30, 3, 5, 23, terms)
+
+
+@pytest.mark.parametrize(("basis", "scale"), [("gaussian", 0.8), ("gaussian", 4), ("matern52", 4)])
+def test_a_window_whose_centres_do_not_all_come_in_steps(basis, scale, device):
+    check_triton(device, 30, 3, 5, 27, basis=basis, scale=scale)
+
+
+def test_one_launch_adds_up_sums_of_any_sizes(device):
+    kinds = (2, 1, torch.float32), (35, 300, torch.float16), (1, 5, torch.float32), (16, 128, torch.float32)
+    split = [sums.split(torch.empty(size, dtype=dtype, device=device), parts) for parts, size, dtype in kinds]
+    expected = [summands.random_(-9, 9).view(-1, len(total)).sum(0).to(total.dtype) for summands, total in split]
+    sums.add_up([*split, sums.split(None, 3)])
+    torch.testing.assert_close([total for _, total in split], expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("wanted", [Wanted(*flags) for flags in torch.eye(3).bool().tolist()], ids=str)
