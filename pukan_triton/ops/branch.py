@@ -40,7 +40,7 @@ def _stack_of(x: Tensor, *rest: Any) -> tuple[list[table.GridTable], list[Any], 
     *given, values, basis, backend = rest
     parameters = [parameter if parameter is None else parameter.contiguous() for parameter in given]
     call = _call(given[0], values, basis, backend)
-    prepared = stack.prepare(x, [call.grid], parameters, backend) if len(x) else None
+    prepared = stack.prepare(x, [call.grid], parameters, backend) if len(x) and modes.current() == "eager" else None
     return [call.grid], parameters, prepared or _without_a_stack(call)
 
 
