@@ -50,6 +50,12 @@ def test_a_network_is_one_node_with_the_right_gradients(backend, device, keyword
     assert torch.equal(unrecorded, model(x))
 
 
+@pytest.mark.parametrize("backend", ["triton"])
+def test_a_deep_network_adds_up_its_split_sums_in_several_launches(backend, device, poisoned, monkeypatch):
+    monkeypatch.setattr("pukan_triton.back_ends.triton.stacks.MOST_SUMS", 4)
+    assert_right(value_and_gradients, network(backend, device, (3, 3, 3, 2)), *data(140, device=device))
+
+
 @pytest.mark.parametrize("rows", [(), (2, 1, 3), (0,), (4, 0)])
 def test_leading_dimensions(rows):
     model, (x, v) = network().double(), [tensor.double() for tensor in data(*rows)]

@@ -1,4 +1,4 @@
-"""Sums that were split to fill the chip. One launch adds up several, such as all of a network's weight gradients."""
+"""Sums that were split to fill the chip. One launch adds up several, such as a network's weight gradients."""
 
 import functools
 from collections.abc import Sequence
