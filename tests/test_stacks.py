@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from pukan_triton import PUKAN, PUKANLayer, derivatives
+from pukan_triton.back_ends.triton import sums
 
 from .accuracy import assert_right, value_and_gradients
 
@@ -51,9 +52,13 @@ def test_a_network_is_one_node_with_the_right_gradients(backend, device, keyword
 
 
 @pytest.mark.parametrize("backend", ["triton"])
-def test_a_deep_network_adds_up_its_split_sums_in_several_launches(backend, device, poisoned, monkeypatch):
-    monkeypatch.setattr("pukan_triton.back_ends.triton.stacks.MOST_SUMS", 4)
+@pytest.mark.parametrize(("limit", "value"), [("MOST_SUMS", 4), ("MOST_SUMMANDS", 150)])
+def test_few_split_sums_wait_for_one_launch(limit, value, backend, device, poisoned, monkeypatch):
+    launches, add_up = [], sums.add_up
+    monkeypatch.setattr(sums, limit, value)
+    monkeypatch.setattr(sums, "add_up", lambda waiting: (launches.append(len(waiting)), add_up(waiting)))
     assert_right(value_and_gradients, network(backend, device, (3, 3, 3, 2)), *data(140, device=device))
+    assert launches == [4, 2]  # a weight and a base weight for each layer
 
 
 @pytest.mark.parametrize("rows", [(), (2, 1, 3), (0,), (4, 0)])

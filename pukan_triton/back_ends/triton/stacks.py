@@ -10,8 +10,6 @@ from ...grid import GridTable
 from ..protocol import PLAIN, Layer, Stack, Wanted, layers_of
 from . import launch, sums, tiles
 
-MOST_SUMS = 16  # that wait for one launch: each holds memory, and lengthens the kernel
-
 
 def stack(layers: Sequence[Layer], row_bits: int) -> Stack | None:
     weight = layers[0].weight
@@ -49,7 +47,7 @@ class _Stack:
             (v, dweight, _), dbase, own_sums = launch.gradients(inputs[place], None, v, layer, PLAIN, wanted)
             split_sums += own_sums
             results[own] = dweight if need_weight else None, dbase if need_base else None, dbias
-            if len(split_sums) >= MOST_SUMS:
+            if sums.fill_a_launch(split_sums):
                 sums.add_up(split_sums)
                 split_sums = []
             if v is None:

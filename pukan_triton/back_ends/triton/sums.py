@@ -11,12 +11,19 @@ from .kernels import add_parts
 from .launcher import Launcher
 
 PARTS, ELEMENTS = 16, 128  # of a tile
+MOST_SUMS, MOST_SUMMANDS = 16, 2**20
 Sum = tuple[Any, Any]  # the summands and their total: the same tensor if the sum was not split, or None twice
 
 
 def split(total: Tensor | None, parts: int) -> Sum:
     """Room for the parts of a new, contiguous total."""
     return total if parts == 1 or total is None else total.new_empty(parts, total.numel(), dtype=torch.float32), total
+
+
+def fill_a_launch(sums: Sequence[Sum]) -> bool:
+    """Whether no more should wait. Each sum lengthens the kernel, and holds its summands' memory."""
+    held = sum([summands.numel() for summands, total in sums if summands is not total])
+    return len(sums) >= MOST_SUMS or held >= MOST_SUMMANDS
 
 
 def add_up(sums: Sequence[Sum]) -> None:
