@@ -5,13 +5,17 @@ PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal
 # Several test processes share the cores, so an idle thread must sleep rather than spin.
 SHARING := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive
 
-.PHONY: bench test wheel oldest simulate sanitize lint
+.PHONY: bench test machine-code wheel oldest simulate sanitize lint
 
 bench: .venv/installed
 	$(BIN)/python -m bench $(ARGS)
 
 test: .venv/installed
-	$(SHARING) $(BIN)/python $(PYTEST) --benchmark-disable --ignore tests/test_manual.py $(ARGS)
+	$(SHARING) $(BIN)/python $(PYTEST) --benchmark-disable --ignore tests/test_manual.py --ignore tests/test_machine_code.py $(ARGS)
+
+# What Triton compiles for real GPUs: registers, spills and races. Compiling takes minutes.
+machine-code: .venv/installed
+	$(SHARING) $(BIN)/python $(PYTEST) tests/test_machine_code.py $(ARGS)
 
 # The package as users install it, on the oldest supported versions. It is first built with no compiler and given only
 # its required dependencies; then the real wheel replaces it.
