@@ -4,6 +4,8 @@ SOURCES := CMakeLists.txt $(wildcard csrc/*)
 PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal
 # Several test processes share the cores, so an idle thread must sleep rather than spin.
 SHARING := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive
+# Many containers set this. Every test process would then compile torch's source again, which takes 20 seconds.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: bench test machine-code wheel oldest simulate sanitize lint
 

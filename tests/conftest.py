@@ -1,5 +1,7 @@
 import collections
 import os
+import sys
+import types
 
 import pytest
 import torch
@@ -23,6 +25,19 @@ def pytest_collection_modifyitems(config, items):
 def _runs_on_the_gpu(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     return parameters.get("backend") == "triton" or item.get_closest_marker("gpu")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quicker_interpreter():
+    """Triton's interpreter patches its language again at each call of a device function, which is half of its time.
+    Here a launch patches both of the modules that device functions see, once."""
+    if sys.platform == "linux":  # elsewhere there is no Triton
+        from triton import language
+        from triton.runtime import interpreter
+
+        sees_both = types.SimpleNamespace(__globals__={"tl": language, "core": language.core})
+        interpreter._patch_lang = lambda kernel, patch=interpreter._patch_lang: patch(sees_both)
+        interpreter.InterpretedFunction.__call__ = lambda self, *args, **keywords: self.rewrite()(*args, **keywords)
 
 
 @pytest.fixture(autouse=True)

@@ -33,14 +33,16 @@ PROFILES = {
 def oracle(x, grid, order):
     ((lo, hi),), count = grid.domain, grid.num_centers
 
-    def psi(x, g):
+    @functools.cache  # each centre's difference asks for the same points
+    def psi(x):
         u, h = (x - lo) / (hi - lo), mp.mpf(1) / (count - 1)
         phi = [PROFILES[grid.basis](abs(u - j * h) / (grid.scale * h)) for j in range(count)]
-        return phi[g] / (sum(phi) + grid.guard) if grid.normalize else phi[g]
+        total = sum(phi) + grid.guard if grid.normalize else 1
+        return [each / total for each in phi]
 
     # Just beside x, on the side that the conventions name, so that no difference straddles a centre.
     beside = mp.mpf(x) + mp.mpf("1e-25") * (-1 if x == hi else 1)
-    return [float(mp.diff(lambda x, g=g: psi(x, g), beside, order, h=mp.mpf("1e-28"))) for g in range(count)]
+    return [float(mp.diff(lambda x, g=g: psi(x)[g], beside, order, h=mp.mpf("1e-28"))) for g in range(count)]
 
 
 def test_a_wrong_reference_does_not_set_its_own_tolerance():
