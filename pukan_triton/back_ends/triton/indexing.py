@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .features import locate, place_of, read_domain
-from .products import in_product_layout
+from .products import laid_out_as, product_layout
 from .terms import Inputs
 from .weights import along_centres
 
@@ -38,13 +38,23 @@ def domain_of(grid, tile, K: tl.constexpr):
 
 
 @triton.jit
-def load_inputs(x, grid, domain, rows, tile, K: tl.constexpr):
+def input_layout(K: tl.constexpr):
+    """With x in a product's layout, each thread makes the very features that a product needs from it, with no trip
+    through shared memory. Only `weight_grad` takes fewer rows than a product has."""
+    return product_layout(max(K.BLOCK_B, 64), K.BLOCK_I)
+
+
+@triton.jit
+def load_inputs(x, layout, grid, domain, rows, tile, K: tl.constexpr):
     """Where a tile's rows and the domain's inputs lie in x, their values, and their place in the grid."""
     first_row, b, in_rows = rows_of(tile, rows, K)
-    at = Inputs(first_row * K.I + (b * K.I + domain.i), in_rows & (domain.i < K.I), rows.to(tl.int64) * K.I)
+    offsets = first_row * K.I + (b * K.I + domain.i)
+    if K.BLOCK_B < 64 and x.dtype.element_ty == tl.float32:  # then a thread takes rows of one input, with one domain
+        offsets = tl.multiple_of(offsets, (1, 1))
+    at = Inputs(offsets, in_rows & (domain.i < K.I), rows.to(tl.int64) * K.I)
     values = tl.load(x + at.offsets, at.mask, 0.0).to(tl.float32)
-    if K.BLOCK_B >= 64:  # fewer rows are too few for a product, and only `weight_grad` takes them
-        values = in_product_layout(values)
+    if K.BLOCK_B >= 64:
+        values = laid_out_as(layout, values, K)
     return at, values, place_of(locate(values, grid, domain, K), grid, domain, K)
 
 

@@ -4,8 +4,18 @@ import triton
 import triton.language as tl
 
 from .features import read_grid, zeros_by_order
-from .indexing import domain_of, in_features, in_outputs, load_inputs, load_v, outputs_of, row_tiles, split_index
-from .products import dot, finish, operand, transposed, unstack
+from .indexing import (
+    domain_of,
+    in_features,
+    in_outputs,
+    input_layout,
+    load_inputs,
+    load_v,
+    outputs_of,
+    row_tiles,
+    split_index,
+)
+from .products import dot, finish, left_operand, operand, product_layout, transposed, unstack
 from .spans import add_sums, normalisation, span_features, span_phi
 from .terms import channel_coefficients, finish_channel
 from .weights import (
@@ -27,12 +37,12 @@ def forward(x, s, table, weight, base, bias, out, rows, tiles_per_part, PROFILE:
     output_tile, program = split_index(tl.program_id(0), tl.cdiv(K.O, K.BLOCK_O))
     row_tile, summand = split_index(program, row_tiles(rows, K))
     channel, part = split_index(summand, K.CHANNELS)
-    grid, o = read_grid(table, K), outputs_of(output_tile, K)
+    grid, layout, o = read_grid(table, K), input_layout(K), outputs_of(output_tile, K)
 
     y = tl.zeros((K.BLOCK_B, K.BLOCK_O), tl.float32)
     for input_tile in range(part * tiles_per_part, tl.minimum((part + 1) * tiles_per_part, tl.cdiv(K.I, K.BLOCK_I))):
         domain = domain_of(grid, input_tile, K)
-        at, values, place = load_inputs(x, grid, domain, rows, row_tile, K)
+        at, values, place = load_inputs(x, layout, grid, domain, rows, row_tile, K)
         a, factor = normalisation(channel_coefficients(s, at, channel, domain.gain, K), place, grid, PROFILE, K)
         for span in range(tl.cdiv(K.G, K.SPAN)):
             psi = with_branch(span_features(a, span_phi(place, span, factor, PROFILE, K), grid, K), values, K)
@@ -72,14 +82,18 @@ def input_grad(
 ):
     """dx and ds, from sum_g z_g phi_g⁽ⁿ⁾ with z = v × weight. Normalising after the sum evaluates each centre once."""
     row_tile, part = split_index(program, row_tiles(rows, K))
-    grid = read_grid(table, K)
+    grid, layout = read_grid(table, K), input_layout(K)
     HAS_ONE_V: tl.constexpr = K.CHANNELS == 1 and K.O <= K.BLOCK_O
     if HAS_ONE_V:
-        only_v = operand(load_v(v, 0, rows, row_tile, outputs_of(0, K), K), K)
+        whole_v = load_v(v, 0, rows, row_tile, outputs_of(0, K), K)
+        if K.PRECISION == "tf32x3" and K.PACKED > 0:  # it stays in registers, which an unpacked weight's pointers need
+            only_v = left_operand(whole_v, product_layout(K.BLOCK_B, K.BLOCK_O), K)
+        else:
+            only_v = operand(whole_v, K)
 
     for input_tile in range(part * tiles_per_part, tl.minimum((part + 1) * tiles_per_part, tl.cdiv(K.I, K.BLOCK_I))):
         domain = domain_of(grid, input_tile, K)
-        at, values, place = load_inputs(x, grid, domain, rows, row_tile, K)
+        at, values, place = load_inputs(x, layout, grid, domain, rows, row_tile, K)
         total_dx = tl.zeros_like(values)
         for channel in range(K.CHANNELS):
             sums, totals = zeros_by_order(values, K.ORDER), zeros_by_order(values, K.ORDER)
@@ -114,8 +128,8 @@ def weight_grad(
     input_tile, program = split_index(program, tl.cdiv(K.I, K.BLOCK_I))
     output_tile, summand = split_index(program, tl.cdiv(K.O, K.BLOCK_O))
     channel, part = split_index(summand, K.CHANNELS)
-    grid, o = read_grid(table, K), outputs_of(output_tile, K)
-    domain = domain_of(grid, input_tile, K)
+    grid, layout, o = read_grid(table, K), input_layout(K), outputs_of(output_tile, K)
+    domain, transposed_layout = domain_of(grid, input_tile, K), product_layout(8 * K.BLOCK_I, K.BLOCK_B)
 
     w, dweight = (), ()
     for product in tl.static_range(len(K.CUTS) - 1):
@@ -124,7 +138,7 @@ def weight_grad(
             w += (load_weight(weight, base, o, input_tile, 0, product, K, PACKED=False),)
 
     for row_tile in range(part * tiles_per_part, tl.minimum((part + 1) * tiles_per_part, row_tiles(rows, K))):
-        at, values, place = load_inputs(x, grid, domain, rows, row_tile, K)
+        at, values, place = load_inputs(x, layout, grid, domain, rows, row_tile, K)
         a, factor = normalisation(channel_coefficients(s, at, channel, domain.gain, K), place, grid, PROFILE, K)
         v_parts = operand(load_v(v, channel, rows, row_tile, o, K), K)
         phi = span_phi(place, span, factor, PROFILE, K)
@@ -140,7 +154,7 @@ def weight_grad(
         psi, updated = with_branch(span_features(a, phi, grid, K), values, K), ()
         for product in tl.static_range(len(K.CUTS) - 1):
             features = feature_columns(psi, product, v.dtype.element_ty, K).T
-            updated += (dot(operand(features, K), v_parts, dweight[product], K),)
+            updated += (dot(left_operand(features, transposed_layout, K), v_parts, dweight[product], K),)
             finish(updated[product], K)
         dweight = updated
 
@@ -169,9 +183,9 @@ def expand(x, s, table, out, rows, PROFILE: tl.constexpr, K: tl.constexpr):
     """out (C, B, I, G): each channel's features."""
     input_tile, program = split_index(tl.program_id(0), tl.cdiv(K.I, K.BLOCK_I))
     channel, row_tile = split_index(program, K.CHANNELS)
-    grid = read_grid(table, K)
+    grid, layout = read_grid(table, K), input_layout(K)
     domain = domain_of(grid, input_tile, K)
-    at, _, place = load_inputs(x, grid, domain, rows, row_tile, K)
+    at, _, place = load_inputs(x, layout, grid, domain, rows, row_tile, K)
     a, factor = normalisation(channel_coefficients(s, at, channel, domain.gain, K), place, grid, PROFILE, K)
     for span in range(tl.cdiv(K.G, K.SPAN)):
         psi = span_features(a, span_phi(place, span, factor, PROFILE, K), grid, K)
@@ -184,9 +198,9 @@ def expand(x, s, table, out, rows, PROFILE: tl.constexpr, K: tl.constexpr):
 def contract(x, s, table, z, dx, ds, rows, PROFILE: tl.constexpr, K: tl.constexpr):
     """`input_grad` from a stored z, (C, B, I, G)."""
     input_tile, row_tile = split_index(tl.program_id(0), tl.cdiv(K.I, K.BLOCK_I))
-    grid = read_grid(table, K)
+    grid, layout = read_grid(table, K), input_layout(K)
     domain = domain_of(grid, input_tile, K)
-    at, values, place = load_inputs(x, grid, domain, rows, row_tile, K)
+    at, values, place = load_inputs(x, layout, grid, domain, rows, row_tile, K)
     total_dx = tl.zeros_like(values)
     for channel in range(K.CHANNELS):
         sums, totals = zeros_by_order(values, K.ORDER), zeros_by_order(values, K.ORDER)

@@ -11,12 +11,19 @@ TF32_BITS, HALF_A_TF32_STEP = tl.constexpr(-(2**13)), tl.constexpr(2**12)
 
 @triton.jit
 def operand(x, K: tl.constexpr):
-    """Tensor cores truncate what they are given, which would bias the result, so it is rounded here."""
-    if K.PRECISION == "tf32x3":
+    """Tensor cores truncate what they are given, which would bias the result, so it is rounded here.
+
+    Hopper rounds in one instruction, if ties may go to the even side.
+    """
+    if K.PRECISION == "tf32x3" and K.IS_HOPPER:
+        SPLIT: tl.constexpr = "cvt.rn.tf32.f32 $0, $2; sub.f32 $1, $2, $0;"
+        parts = tl.inline_asm_elementwise(SPLIT, "=&r,=r,r", [x], (tl.float32, tl.float32), is_pure=True, pack=1)
+    elif K.PRECISION == "tf32x3":
         head = ((x.to(tl.int32, bitcast=True) + HALF_A_TF32_STEP) & TF32_BITS).to(tl.float32, bitcast=True)
         parts = (head, x - head)
     elif K.PRECISION == "tf32" and K.IS_PTX:
-        parts = (tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, True, pack=1),)
+        ROUND: tl.constexpr = "cvt.rn.tf32.f32 $0, $1;" if K.IS_HOPPER else "cvt.rna.tf32.f32 $0, $1;"
+        parts = (tl.inline_asm_elementwise(ROUND, "=r,r", [x], tl.float32, is_pure=True, pack=1),)
     else:
         parts = (x,)
     return parts
@@ -52,9 +59,10 @@ def finish(total, K: tl.constexpr):
 
     On Hopper a product that only feeds the next one stays in flight, and the next features then overwrite the
     registers that it is still reading (triton-lang/triton#9433). Any other use of the result makes Triton wait for it,
-    even this one, which has no instructions.
+    even this one, which has no instructions. It also stops the compiler from putting off a split product's last sum,
+    which would hold on to its registers.
     """
-    if K.IS_PTX and K.PRECISION != "tf32x3":  # whose total is added outside, which is such a use
+    if K.IS_PTX:
         tl.inline_asm_elementwise("", "=r,r", [total], tl.float32, is_pure=False, pack=1)
 
 
@@ -67,11 +75,35 @@ def opaque(x, K: tl.constexpr):
 
 
 @triton.jit
-def in_product_layout(tile):
-    """The tile, spread over threads as a product's result is. Each thread then makes the very features that a
-    product needs from it, with no trip through shared memory."""
-    zero = tl.dot(tl.zeros((tile.shape[0], 16), tl.float16), tl.zeros((16, tile.shape[1]), tl.float16))
-    return tile - zero  # Triton would turn a sum into the product's accumulator
+def product_layout(ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """A product's result, which serves only to show how one is spread over threads. Make it outside of loops."""
+    return tl.dot(tl.zeros((ROWS, 16), tl.float16), tl.zeros((16, COLUMNS), tl.float16))
+
+
+@triton.jit
+def laid_out_as(layout, tile, K: tl.constexpr):
+    """Triton has no way to ask for a layout, but it gives the same one to all operands of an instruction."""
+    if K.IS_PTX:
+        tile = tl.inline_asm_elementwise("", "=r,0,r", [tile, layout], tl.float32, is_pure=True, pack=1)
+    return tile
+
+
+@triton.jit
+def left_operand(tile, layout, K: tl.constexpr):
+    """`operand`, for a tile that other threads hold. It travels whole, where Triton would send each part by itself.
+
+    A thread holds neighbouring columns of a result, and of a TF32 operand those that are 4 apart. Shuffling the columns
+    before the trip, and back after it, leaves each value in the thread that needs it.
+    """
+    if K.IS_HOPPER and tile.dtype == tl.float32:
+        tile = shuffled(laid_out_as(layout, shuffled(tile, 2), K), 4)
+    return operand(tile, K)
+
+
+@triton.jit
+def shuffled(tile, PILES: tl.constexpr):
+    """Each 8 columns, cut into piles and interleaved."""
+    return tile.reshape(tile.shape[0], tile.shape[1] // 8, PILES, 8 // PILES).permute(0, 1, 3, 2).reshape(tile.shape)
 
 
 @triton.constexpr_function

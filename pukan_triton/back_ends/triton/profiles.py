@@ -77,8 +77,8 @@ def gaussian_walk(place, first, factor, COUNT: tl.constexpr):
     goes_down = from_last < from_first
     walk = (gaussian_decay(place, tl.where(goes_down, last, first), factor),)
     ratio = tl.exp2((2 * rate) * tl.minimum(from_first, from_last) - rate)
-    for step in tl.static_range(1, COUNT):
-        walk = walk + (walk[step - 1] * (ratio * tl.exp2(rate * (2.0 - 2 * step))),)
+    for step in tl.static_range(COUNT - 1):
+        walk = walk + (walk[step] * (ratio * tl.exp2(rate * (-2.0 * step)) if step else ratio),)
     return walk, goes_down
 
 

@@ -42,7 +42,7 @@ HOPPER_TILES: Table = {
     ("forward", "half", "long"): (T(64, 16, 24), T(64, 32, 24), T(64, 64, 24), T(64, 128, 12)),
     ("forward", "tf32", "short"): (T(128, 16, 8), T(128, 32, 8), T(64, 64, 8), T(64, 128, 8)),
     ("forward", "tf32", "long"): (T(64, 16, 24), T(64, 32, 24), T(64, 64, 12), T(64, 128, 8)),
-    ("forward", "float32", "short"): (T(128, 16, 8), T(64, 32, 8), T(64, 64, 8), T(64, 64, 8)),
+    ("forward", "float32", "short"): (T(128, 16, 8), T(64, 32, 8), T(64, 64, 8), T(64, 128, 4)),
     ("forward", "float32", "long"): (T(64, 16, 22), T(64, 32, 12), T(64, 64, 8), T(64, 64, 8)),
     ("input_grad", "half", "short"): (T(64, 16, 8), T(64, 32, 8), T(64, 64, 8), T(64, 128, 8)),
     ("input_grad", "half", "long"): (T(64, 16, 24), T(64, 32, 24), T(64, 64, 24), T(64, 128, 12)),
@@ -54,8 +54,8 @@ HOPPER_TILES: Table = {
     ("weight_grad", "half", "long"): (T(64, 16, 24), T(64, 32, 24), T(64, 64, 24), T(32, 128, 16)),
     ("weight_grad", "tf32", "short"): (T(64, 16, 8), T(64, 32, 8), T(64, 64, 8), T(32, 128, 8)),
     ("weight_grad", "tf32", "long"): (T(64, 16, 24), T(32, 32, 24), T(32, 64, 24), T(32, 128, 16)),
-    ("weight_grad", "float32", "short"): (T(64, 16, 8), T(64, 32, 8), T(32, 64, 8), T(32, 64, 8)),
-    ("weight_grad", "float32", "long"): (T(32, 16, 24), T(32, 32, 24), T(32, 64, 24), T(32, 64, 24)),
+    ("weight_grad", "float32", "short"): (T(64, 16, 8), T(64, 32, 8), T(64, 64, 8), T(32, 128, 8)),
+    ("weight_grad", "float32", "long"): (T(64, 16, 24), T(32, 32, 24), T(32, 64, 24), T(32, 64, 24)),
     ("both", "half", "short"): (T(64, 16, 8), T(64, 32, 8), T(64, 64, 8), T(64, 128, 8)),
     ("both", "half", "long"): (T(64, 16, 16), T(64, 32, 16), None, None),
     ("both", "tf32", "short"): (T(64, 16, 8), T(64, 32, 8), T(64, 64, 8), None),
@@ -65,6 +65,7 @@ HOPPER_TILES: Table = {
 }
 # Other chips hold both operands of a product in registers.
 OTHER_TILES: Table = HOPPER_TILES | {
+    ("forward", "float32", "short"): (T(128, 16, 8), T(64, 32, 8), T(64, 64, 8), T(64, 64, 8)),
     ("forward", "tf32", "long"): (T(64, 16, 24), T(64, 32, 24), T(64, 64, 12), T(64, 64, 12)),
     ("input_grad", "half", "long"): (T(64, 16, 24), T(64, 32, 24), T(64, 64, 12), T(64, 128, 8)),
     ("input_grad", "tf32", "long"): (T(64, 16, 24), T(64, 32, 12), T(64, 64, 12), T(64, 128, 4)),
