@@ -4,7 +4,7 @@ import copy
 
 import torch
 
-from pukan_triton import PUKANLayer
+from pukan_triton import PUKANLayer, derivatives
 
 # The most that any result may err by, as a share of its size. Without this, a wrong reference would excuse itself.
 CAPS = {torch.float64: 1e-10, torch.float32: 2e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -51,3 +51,17 @@ def value_and_gradients(model, x, v):
 
 def assert_layer_right(layer, x):
     assert_right(value_and_gradients, layer, x, torch.randn(*x.shape[:-1], layer.out_features).to(x))
+
+
+def assert_sweep_right(network, rows, **request):
+    """`derivatives` and its gradients, on inputs that have curvature of their own; and with no gradients."""
+
+    def compute(network, x):
+        model = [torch.sin, network]
+        results = derivatives(model, x := x.detach().requires_grad_(), **request)
+        with torch.no_grad():
+            torch.testing.assert_close(derivatives(model, x, **request), results, rtol=0, atol=0)
+        loss = sum(result.square().mean() for result in results)
+        return [*results, *torch.autograd.grad(loss, [x, *network.parameters()])]
+
+    assert_right(compute, network, torch.randn(rows, network.widths[0], device=network.layers[0].weight.device))

@@ -10,7 +10,7 @@ from pukan_triton.back_ends.protocol import PLAIN
 from pukan_triton.back_ends.triton import tiles
 from pukan_triton.back_ends.triton.tiles import PACK_FROM_ROWS
 
-from .accuracy import assert_layer_right, exact_twin, reference_twin, value_and_gradients
+from .accuracy import assert_layer_right, assert_sweep_right, exact_twin, reference_twin, value_and_gradients
 from .primitives import (
     FOURTH_ORDER,
     KNOTTED,
@@ -38,6 +38,7 @@ AROUND_PACKING = [PACK_FROM_ROWS - 1, PACK_FROM_ROWS + 1]
         (torch.bfloat16, (33, 40, 5)),
         (torch.float32, (12, 12, 7)),
         (torch.float32, (9, 40, 27)),  # spans that overlap, with denominators from the window
+        (torch.float32, (8, 70, 8)),  # tiles of 128 outputs
         (torch.float16, (3, 130, 4)),  # the wide route
     ],
     ids=str,
@@ -54,6 +55,12 @@ def test_both_sides_of_the_wide_threshold_in_float32(rows, device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_derivatives_with_a_packed_weight(dtype, device):
     check_triton(device, PACK_FROM_ROWS, 3, 5, 4, SECOND_ORDER, dtype)
+
+
+@pytest.mark.parametrize(("rows", "laplacian"), [(130, True), (PACK_FROM_ROWS, False)])
+def test_whole_jets(rows, laplacian, device):
+    network = PUKAN([2, 9, 2], 5, domain=(-1, 1), init="fan_in", backend="triton", device=device)
+    assert_sweep_right(network, rows, laplacian=laplacian)
 
 
 @pytest.mark.parametrize("basis", KNOTTED[2:], ids=lambda basis: basis.name)

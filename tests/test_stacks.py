@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import weakref
 from unittest import mock
 
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from pukan_triton import PUKAN, PUKANLayer, derivatives
 from pukan_triton.back_ends.triton import sums
 
-from .accuracy import assert_right, value_and_gradients
+from .accuracy import assert_right, assert_sweep_right, value_and_gradients
 
 BRANCHES = [{}, {"bias": True}, {"base_activation": nn.SiLU()}, {"base_activation": nn.functional.silu, "bias": True}]
 
@@ -72,13 +73,14 @@ def on_the_reference(module):
     module.backend = "reference"
 
 
+@pytest.mark.parametrize("backend", ["native", "triton"])
 @pytest.mark.parametrize("trained", range(9))
-def test_any_one_parameter_can_be_trained_alone(trained, poisoned):
+def test_any_one_parameter_can_be_trained_alone(trained, backend, device, poisoned):
     def gradient(model, x, v):
         parameter = list(model.requires_grad_(False).parameters())[trained].requires_grad_()
         return torch.autograd.grad(model(x), parameter, v)
 
-    assert_right(gradient, network(), *data(50))
+    assert_right(gradient, network(backend, device, (3, 4, 5, 2)), *data(50, device=device))
 
 
 def test_a_loss_on_the_value_and_two_orders_of_derivative():
@@ -248,9 +250,11 @@ def test_a_sweep_through_a_network_has_as_many_nodes_as_through_one_layer():
     assert len(counts) == 1
 
 
-@pytest.mark.parametrize("frozen", [None, 0, 1])
-@pytest.mark.parametrize("laplacian", [False, True])
-def test_a_sweeps_gradients_and_their_own_derivatives(laplacian, frozen):
+@pytest.mark.parametrize(
+    ("backend", "laplacian", "frozen"),
+    [*itertools.product(["native"], [False, True], [None, 0, 1]), ("triton", True, 1)],
+)
+def test_a_sweeps_gradients_and_their_own_derivatives(backend, laplacian, frozen, device):
     def gradients(model, x, v):
         if model.layers[0].backend == "reference":
             model = nn.Sequential(*model.layers)  # which takes them one by one
@@ -259,8 +263,25 @@ def test_a_sweeps_gradients_and_their_own_derivatives(laplacian, frozen):
         first = torch.autograd.grad(loss, leaves, create_graph=True)
         return [*plain, *torch.autograd.grad(sum(gradient.square().sum() for gradient in first), leaves)]
 
-    model = network(widths=(3, 4, 4, 4, 2), bias=False)
+    model = network(backend, device, (3, 4, 4, 4, 2), bias=False)
     model.layers[2].weight = model.layers[1].weight
     if frozen is not None:
         model.layers[frozen].requires_grad_(False)
-    assert_right(gradients, model, *data(20))
+    assert_right(gradients, model, *data(20, device=device))
+
+
+@pytest.mark.parametrize("backend", ["triton"])
+@pytest.mark.parametrize(("inputs", "laplacian"), [(1, False), (4, False), (2, True), (4, True)])
+def test_whole_jets_pass_from_kernel_to_kernel(inputs, laplacian, backend, device, poisoned, monkeypatch):
+    if inputs < 4 or not laplacian:  # a long sum keeps to the primitives
+        monkeypatch.delattr("pukan_triton.back_ends.triton.gradients")
+    assert_sweep_right(network(backend, device, (inputs, 9, 2), bias=False), 67, laplacian=laplacian)
+
+
+@pytest.mark.parametrize("backend", ["triton"])
+def test_a_weight_that_is_replaced_between_a_sweep_and_its_backward_pass(backend, device):
+    model, (x, v) = network(backend, device, (3, 4, 2), bias=False), data(9, device=device)
+    expected, weight = torch.autograd.grad(*swept(model, x, v)), model.layers[1].weight
+    loss, leaves = swept(model, x, v)
+    weight.data = weight.detach().mT.contiguous().mT
+    torch.testing.assert_close(torch.autograd.grad(loss, leaves), expected, rtol=1e-4, atol=1e-4)

@@ -27,6 +27,7 @@ from ..grid import GridTable
 
 Terms = tuple[tuple[int, int], ...]
 PLAIN: Terms = ((0, 0),)
+Factors = tuple[tuple[int, int], ...]  # see `JetRule`
 
 # Beyond these distances from the grid the features have reached their limits, so t is clamped there.
 REACH_IN_SCALES = 1e3
@@ -65,11 +66,23 @@ def layers_of(grids: Sequence[GridTable], parameters: Sequence[Any]) -> list[Lay
     return [Layer(grid, *parameters[3 * place : 3 * place + 3]) for place, grid in enumerate(grids)]
 
 
+class JetRule(NamedTuple):
+    """The chain rule for a jet, (C, B, I), whose channel 0 is x and whose other channels are derivatives of x.
+
+    A term's s is one of those channels to the power 0, 1 or 2. Each channel but x has one term with its first power,
+    and its square serves only later channels.
+    """
+
+    terms: Terms
+    factors: Factors  # each term's channel of the jet, and its power
+
+
 class Stack(Protocol):
     """Plain layers that feed one another, prepared for many calls with the same shapes, dtype and grid settings.
 
     Parameters are contiguous, and come as one list: each layer's weight, base weight and bias, with None for an absent
-    one. Everything has one dtype, but for the grids; and for x, if `rows_to_lower` is 0.
+    one. Everything has one dtype, but for the grids; and for x, if `rows_to_lower` is 0. With a `JetRule`, x and the
+    outputs are whole jets in float32, and the layers have only their weights.
     """
 
     def forward(
@@ -106,7 +119,7 @@ class Backend(Halves, Protocol):
     ) -> Gradients:
         """The input and weight gradients, in one call so that they can share one evaluation of the features."""
 
-    def stack(self, layers: Sequence[Layer], row_bits: int) -> Stack | None:
+    def stack(self, layers: Sequence[Layer], row_bits: int, rule: JetRule | None) -> Stack | None:
         """For layers like these, and row counts of that bit length. None leaves them to `forward` and `gradients`."""
 
 

@@ -16,6 +16,7 @@ from .protocol import (
     REACH_IN_SCALES,
     REACH_OF_A_RATIO,
     Gradients,
+    JetRule,
     Layer,
     Stack,
     Terms,
@@ -38,7 +39,7 @@ def rows_to_lower(weight_shape: tuple[int, ...], dtype: torch.dtype) -> int | No
     return 0
 
 
-def stack(layers: Sequence[Layer], row_bits: int) -> Stack | None:
+def stack(layers: Sequence[Layer], row_bits: int, rule: JetRule | None) -> Stack | None:
     return None
 
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import back_ends, modes
-from ..back_ends.protocol import PLAIN, Layer, Stack, Wanted, layers_of
+from ..back_ends.protocol import PLAIN, JetRule, Layer, Stack, Wanted, layers_of
 from ..grid import GridTable, table
 from . import autograd
 from .calls import Call, run_forward
@@ -81,11 +81,13 @@ def _can_hand_over(x: Tensor, parameters: Sequence[Any]) -> bool:
     return has_only_weights and may_join and x.dim() == 2
 
 
-def prepare(x: Tensor, grids: Sequence[GridTable], parameters: Sequence[Any], backend: str) -> Prepared | None:
+def prepare(
+    x: Tensor, grids: Sequence[GridTable], parameters: Sequence[Any], backend: str, rule: JetRule | None = None
+) -> Prepared | None:
     """Checks and plans are remembered by all that they depend on."""
     rows, width = x.shape
     key = (
-        (backend, rows.bit_length(), width, x.dtype, x.device, x.is_neg()),
+        (backend, rule, rows.bit_length(), width, x.dtype, x.device, x.is_neg()),
         *[p if p is None else (p.shape, p.dtype, p.device, p.is_contiguous(), p.is_neg()) for p in parameters],
         *[table.settings_key(grid) for grid in grids],
     )
@@ -94,10 +96,10 @@ def prepare(x: Tensor, grids: Sequence[GridTable], parameters: Sequence[Any], ba
     except KeyError:
         if len(_prepared) >= 1024:
             _prepared.clear()
-    return _prepared.setdefault(key, _checked(x, layers_of(grids, parameters), backend))
+    return _prepared.setdefault(key, _checked(x, layers_of(grids, parameters), backend, rule))
 
 
-def _checked(x: Tensor, layers: list[Layer], backend: str) -> Prepared | None:
+def _checked(x: Tensor, layers: list[Layer], backend: str, rule: JetRule | None) -> Prepared | None:
     width, dtype = x.shape[1], layers[0].weight.dtype
     for layer in layers:
         grid, weight, *_ = layer
@@ -110,7 +112,7 @@ def _checked(x: Tensor, layers: list[Layer], backend: str) -> Prepared | None:
         if is_reference or call.grid is not grid or modes.current(grid.values) != "eager" or x.is_neg():
             return None
         width = len(weight)
-    stack = back_ends.load(call.backend).stack(layers, len(x).bit_length())
+    stack = back_ends.load(call.backend).stack(layers, len(x).bit_length(), rule)
     return Prepared(stack, backend, call.backend, call.kernel_orders)
 
 
@@ -146,7 +148,7 @@ class _Stack(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, *rest: Any) -> Any:
         *parameters, (ctx.grids, ctx.prepared) = rest
         *hidden, y = outputs(x, ctx.grids, parameters, ctx.prepared, True)
-        ctx.places = _places(x, *hidden, *parameters)
+        ctx.places = places(x, *hidden, *parameters)
         ctx.biases = parameters[2::3]  # not saved, since only their shapes matter: they may be edited meanwhile
         parameters[2::3] = [None] * len(ctx.biases)
         ctx.save_for_backward(x, *hidden, *parameters)
@@ -163,7 +165,7 @@ class _Stack(torch.autograd.Function):
         is_first_order = not torch.is_grad_enabled() and all(grad is None for grad in of_hidden) and v is not None
         kernels_serve = prepared.stack and is_first_order and modes.current(v) == "eager" and not v.is_neg()
         # Saved-tensor hooks, FSDP and assignments to `.data` can move what was saved.
-        if kernels_serve and _places(*inputs, *parameters) != ctx.places:
+        if kernels_serve and places(*inputs, *parameters) != ctx.places:
             kernels_serve = _still_suits(prepared, inputs, grids, parameters)
         if kernels_serve:
             return *prepared.stack.gradients(inputs, grids, parameters, v, needs), None
@@ -173,7 +175,7 @@ class _Stack(torch.autograd.Function):
 _apply = modes.bare_apply(_Stack)
 
 
-def _places(*tensors: Tensor | None) -> list[tuple[int, bool]]:
+def places(*tensors: Tensor | None) -> list[tuple[int, bool]]:
     return [(tensor.data_ptr(), tensor.is_contiguous()) for tensor in tensors if tensor is not None]
 
 

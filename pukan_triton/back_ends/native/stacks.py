@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from ...grid import GridTable, table
-from ..protocol import PLAIN, Layer, Stack
+from ..protocol import PLAIN, JetRule, Layer, Stack
 from . import library
 from .library import LayerPlans, Tensors
 from .plans import FORWARD, GRADIENTS, plan
 
 
-def stack(layers: Sequence[Layer], row_bits: int) -> Stack | None:
+def stack(layers: Sequence[Layer], row_bits: int, rule: JetRule | None) -> Stack | None:
     # The kernels' base branch has lanes along rows. With few rows, a large one is better left to torch.
     is_wasteful = row_bits < 6 and any(base is not None and base.numel() > 2**13 for _, _, base, _ in layers)
-    return None if is_wasteful or layers[0].weight.itemsize < 4 else _Stack(layers, row_bits)
+    return None if rule or is_wasteful or layers[0].weight.itemsize < 4 else _Stack(layers, row_bits)
 
 
 class _Stack:

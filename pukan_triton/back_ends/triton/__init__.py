@@ -49,9 +49,9 @@ def gradients(
     if _is_wide(x, weight):
         return WIDE.gradients(x, plain_memory(weight), s, v, grid, terms, wanted)
     layer = Layer(grid, plain_memory(weight), None, None)
-    results, _, split_sums = launch.gradients(x, s, v.to(weight.dtype), layer, terms, wanted)
-    sums.add_up(split_sums)
-    return results
+    results = launch.gradients(x, s, v.to(weight.dtype), layer, terms, wanted)
+    sums.add_up(results.split_sums)
+    return results.x, results.weight, results.s
 
 
 def _is_wide(x: Tensor, weight: Tensor) -> bool:

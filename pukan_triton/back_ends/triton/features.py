@@ -1,6 +1,6 @@
 """The features as device functions. The formulas and names are `reference.py`'s.
 
-Derivatives travel as tuples indexed by order. `K` is the kernel's `launch.Constants`.
+Derivatives travel as tuples indexed by order. `K` is the kernel's `variants.Constants`.
 """
 
 import math

@@ -1,32 +1,88 @@
 """The kernels' launches: their arguments, and how a sum is split to fill the chip.
 
-A small step is mostly the host's time, so all that follows from a call's shapes is worked out once, as a `Launch`.
+A small step is mostly the host's time. So what follows from the layer is worked out once, as a `Site`, and what follows
+from the rows too, as a `Launch`.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
 from ...grid import GridTable
-from ..protocol import Gradients, Layer, Terms, Wanted, empty_gradients, output_shape, plain_memory
+from ..protocol import Factors, Layer, Terms, Wanted, empty_gradients, plain_memory
 from . import sums, tiles
 from .variants import Constants, Problem, TooLarge, Variant, cdiv, variants
 
-Launch = Callable[..., Any]  # takes x, s and the table, and then the kernel's own tensors
+Launch = Callable[..., Any]  # takes x, s and the table, and then the kernel's own tensors, all in plain memory
 Planner = Callable[[Problem, int, int], Launch]  # from the rows, and by how many sizes the tiles step down
+Batch = tuple[int, torch.dtype, str]  # the rows, their dtype and the products' precision
 
-_launches: dict[tuple[Any, ...], tuple[int, Launch]] = {}  # each with its step
+
+class AllGradients(NamedTuple):
+    """The two weights' come together, and are right once the split sums are added up."""
+
+    x: Tensor | None
+    weight: Tensor | None
+    s: Tensor | None
+    base_weight: Tensor | None
+    split_sums: list[sums.Sum]
+
+
+class Site:
+    """A kernel for one kind of layer. It is hashed by identity, which is much quicker than by its problem."""
+
+    def __init__(self, planner: Planner, problem: Problem) -> None:
+        self.planner, self.problem = planner, problem
+
+    def launch(self, batch: Batch, *tensors: Tensor | None) -> Any:
+        """In the largest tiles that fit the card."""
+        step, launch = _launches.get((self, batch), (0, None))
+        while True:
+            if launch is None:
+                if len(_launches) >= 4096:
+                    _launches.clear()
+                rows, _, precision = batch
+                problem = self.problem._replace(precision=precision, packs=rows >= tiles.PACK_FROM_ROWS)
+                launch = self.planner(problem, rows, step)
+                _launches[self, batch] = step, launch
+            try:
+                return launch(*tensors)
+            except (TooLarge, triton.OutOfResources):
+                if step == tiles.LAST_STEP:
+                    raise
+                step, launch = step + 1, None
+
+
+_launches: dict[tuple[Site, Batch], tuple[int, Launch]] = {}  # each with its step
+
+
+@functools.lru_cache(maxsize=4096)
+def _site(planner: Planner, *fields: Any) -> Site:
+    return Site(planner, Problem(*fields))
+
+
+def fused_site(layer: Layer, terms: Terms, plain: bool, wanted: Wanted | None, factors: Factors | None = None) -> Site:
+    """Of `gradients`, or of `forward` if `wanted` is None. With `factors`, x is a whole jet and serves as s too."""
+    grid, weight, base, _ = layer
+    of_layer = weight.shape, weight.dtype, weight.device, grid.basis, base is not None
+    return _site(_gradients if wanted else _forward, *of_layer, terms, plain, wanted, factors)
+
+
+def batch_of(x: Tensor, dtype: torch.dtype) -> Batch:
+    """For products in that dtype."""
+    return x.shape[-2], x.dtype, tiles.precision(dtype, tiles.card(x.device))
+
+
+def _inputs(x: Tensor, s: Tensor | None, grid: GridTable, dtype: torch.dtype) -> tuple[Any, ...]:
+    return batch_of(x, dtype), plain_memory(x), s if s is None else plain_memory(s), grid.values
 
 
 def forward(x: Tensor, s: Tensor | None, layer: Layer, terms: Terms) -> Tensor:
-    grid, weight, base, bias = layer
-    y = weight.new_empty(*output_shape(x, weight, s, terms))
-    call = weight.shape, weight.dtype, terms, base is not None, None
-    _launch(_forward, call, x, s, grid, weight, base, bias, y)
-    return y
+    return fused_site(layer, terms, s is None, None).launch(*_inputs(x, s, layer.grid, layer.weight.dtype), *layer[1:])
 
 
 def _forward(problem: Problem, rows: int, step: int) -> Launch:
@@ -34,26 +90,23 @@ def _forward(problem: Problem, rows: int, step: int) -> Launch:
     (K,) = variant.constants
     programs = K.CHANNELS * cdiv(rows, K.BLOCK_B) * cdiv(K.O, K.BLOCK_O)
     parts, tiles_per_part = _split(cdiv(K.I, K.BLOCK_I), programs, problem.device, least=4)
+    shape = (rows, K.O) if problem.plain else (K.CHANNELS, rows, K.O)
 
-    def launch(x: Tensor, s: Any, table: Tensor, weight: Tensor, base: Any, bias: Any, y: Tensor) -> None:
-        summands, _ = y_sum = sums.split(y, parts)
-        tensors = x, s, table, *_packed(pack, weight, base), bias, summands
+    def launch(x: Tensor, s: Any, table: Tensor, weight: Tensor, base: Any, bias: Any) -> Tensor:
+        summands, y = y_sum = sums.split(weight.new_empty(*shape), parts)
+        tensors = x, x if problem.factors else s, table, *_packed(pack, weight, base), bias, summands
         variant.run(programs * parts, tensors, (rows, tiles_per_part))
         if parts > 1:
             sums.add_up([y_sum])
+        return y
 
     return launch
 
 
-def gradients(
-    x: Tensor, s: Tensor | None, v: Tensor, layer: Layer, terms: Terms, wanted: Wanted
-) -> tuple[Gradients, Tensor | None, list[sums.Sum]]:
-    """The gradients and the base weight's. The two weights' come together, and are right once the sums are added."""
+def gradients(x: Tensor, s: Tensor | None, v: Tensor, layer: Layer, terms: Terms, wanted: Wanted) -> AllGradients:
     grid, weight, base, _ = layer
-    results = empty_gradients(x, weight, s, wanted)
-    dbase = torch.empty_like(base) if wanted.weight and base is not None else None
-    call = weight.shape, weight.dtype, terms, base is not None, wanted
-    return results, dbase, _launch(_gradients, call, x, s, grid, plain_memory(v), weight, base, *results, dbase)
+    site = fused_site(layer, terms, s is None, wanted)
+    return site.launch(*_inputs(x, s, grid, weight.dtype), plain_memory(v), weight, base)
 
 
 def _gradients(problem: Problem, rows: int, step: int) -> Launch:
@@ -69,27 +122,36 @@ def _gradients(problem: Problem, rows: int, step: int) -> Launch:
         parts, row_tiles_per_part = _split(cdiv(rows, K.BLOCK_B), programs, problem.device, least=2)
         weight_programs, summand_count = programs * parts, K.CHANNELS * parts
     counts = rows, x_programs, input_tiles_per_part, row_tiles_per_part
+    wanted: Any = problem.wanted
 
-    def launch(x: Tensor, s: Any, table: Tensor, v: Tensor, weight: Tensor, base: Any, *results: Any) -> list[sums.Sum]:
-        dx, dweight, ds, dbase = results
+    def launch(x: Tensor, s: Any, table: Tensor, v: Tensor, weight: Tensor, base: Any) -> AllGradients:
+        dx, dweight, ds = empty_gradients(x, weight, s, wanted)
+        dbase = torch.empty_like(base) if wanted.weight and problem.branch else None
+        if problem.factors:
+            s, ds = x, dx
         weight_sum, base_sum = sums.split(dweight, summand_count), sums.split(dbase, summand_count)
         tensors = x, s, table, v, *_packed(pack, weight, base), dx, ds, weight_sum[0], base_sum[0]
         variant.run(x_programs + weight_programs, tensors, counts)
-        return [weight_sum, base_sum]
+        return AllGradients(dx, dweight, ds, dbase, [weight_sum, base_sum])
 
     return launch
 
 
 def expand(x: Tensor, s: Tensor | None, grid: GridTable, terms: Terms, out: Tensor) -> None:
-    _launch(_stored, ((1, *out.shape[2:]), out.dtype, terms, False, None), x, s, grid, out)
+    _stored_site(out, grid, terms, s is None, None).launch(*_inputs(x, s, grid, out.dtype), out)
 
 
 def contract(
     x: Tensor, s: Tensor | None, z: Tensor, grid: GridTable, terms: Terms, wanted: Wanted
 ) -> tuple[Tensor | None, Tensor | None]:
     dx, _, ds = empty_gradients(x, None, s, wanted)
-    _launch(_stored, ((1, *z.shape[2:]), z.dtype, terms, False, wanted), x, s, grid, plain_memory(z), dx, ds)
+    _stored_site(z, grid, terms, s is None, wanted).launch(*_inputs(x, s, grid, z.dtype), plain_memory(z), dx, ds)
     return dx, ds
+
+
+def _stored_site(features: Tensor, grid: GridTable, terms: Terms, plain: bool, wanted: Wanted | None) -> Site:
+    of_layer = (1, *features.shape[2:]), features.dtype, features.device, grid.basis, False
+    return _site(_stored, *of_layer, terms, plain, wanted)
 
 
 def _stored(problem: Problem, rows: int, step: int) -> Launch:
@@ -98,26 +160,6 @@ def _stored(problem: Problem, rows: int, step: int) -> Launch:
     (K,) = variant.constants
     programs = (1 if problem.wanted else K.CHANNELS) * cdiv(rows, K.BLOCK_B) * cdiv(K.I, K.BLOCK_I)
     return lambda *tensors: variant.run(programs, tensors, (rows,))
-
-
-def _launch(planner: Planner, call: tuple[Any, ...], x: Tensor, s: Any, grid: GridTable, *own: Any) -> Any:
-    """Launch in the largest tiles that fit the card. `call` holds the first fields of a `Problem`."""
-    device, rows, dtype = x.device, x.shape[0], call[1]
-    fields = *call, device, tiles.precision(dtype, tiles.card(device)), grid.basis, s is None
-    key, tensors = (planner, rows, x.dtype, fields), (plain_memory(x), s if s is None else plain_memory(s), grid.values)
-    step, launch = _launches.get(key, (0, None))
-    while True:
-        if launch is None:
-            if len(_launches) >= 4096:
-                _launches.clear()
-            launch = planner(Problem._make((*fields, rows >= tiles.PACK_FROM_ROWS)), rows, step)
-            _launches[key] = step, launch
-        try:
-            return launch(*tensors, *own)
-        except (TooLarge, triton.OutOfResources):
-            if step == tiles.LAST_STEP:
-                raise
-            step, launch = step + 1, None
 
 
 def _packed(pack: Variant | None, weight: Tensor, base: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -15,7 +15,7 @@ import triton.language as tl
 from ...bases import Basis, Knotted
 from ...bases.gaussian import Gaussian
 from ...bases.knotted import Bumps
-from ..protocol import Terms, Wanted, channel_count, highest_order
+from ..protocol import Factors, Terms, Wanted, channel_count, highest_order
 from . import kernels, knotted, profiles, tiles
 from .launcher import Launcher
 
@@ -32,6 +32,8 @@ class Constants(NamedTuple):
     CHANNELS: int
     TERM_INDICES: tuple[int, ...]  # see terms.py
     TERM_ORDERS: tuple[int, ...]
+    TERM_POWERS: tuple[int, ...]
+    IS_JET: bool
     ORDER: int
     PRECISION: str
     IS_PTX: bool
@@ -64,14 +66,15 @@ class Problem(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    terms: Terms
-    branch: bool
-    wanted: Wanted | None  # None for the forward direction
     device: torch.device
-    precision: str
     basis: Basis | Knotted
-    plain: bool
-    packs: bool
+    branch: bool
+    terms: Terms
+    plain: bool  # whether there is no s
+    wanted: Wanted | None  # None for the forward direction
+    factors: Factors | None = None  # of a jet
+    precision: str = ""  # these two can change from call to call
+    packs: bool = False
 
 
 class TooLarge(Exception):
@@ -153,8 +156,6 @@ def _constants(kernel: str, problem: Problem, step: int, for_x: bool) -> Constan
     tile = tiles.tile_for(kernel, outputs, centres + problem.branch, problem.precision, chip, is_light, step)
     if tile is None:
         return None
-    by_channel = [[(t, n) for t, (c, n) in enumerate(terms) if c == channel] for channel in range(channel_count(terms))]
-    indices, orders = zip(*itertools.chain(*itertools.zip_longest(*by_channel, fillvalue=(-1, -1))), strict=True)
     span = tiles.span(centres, tile.centres - problem.branch)
     has_runs = isinstance(basis, Gaussian) and problem.plain  # higher derivatives would magnify a run's errors
     cuts = tiles.cuts(kernel, span + problem.branch)
@@ -168,9 +169,6 @@ def _constants(kernel: str, problem: Problem, step: int, for_x: bool) -> Constan
         O=outputs,
         G=centres,
         CONSTANTS=basis.constants,
-        CHANNELS=len(by_channel),
-        TERM_INDICES=indices,
-        TERM_ORDERS=orders,
         ORDER=order,
         PRECISION=_input_precision(problem, chip),
         IS_PTX=chip.is_ptx,
@@ -188,8 +186,19 @@ def _constants(kernel: str, problem: Problem, step: int, for_x: bool) -> Constan
         PACKED=is_packed * columns * padded_outputs,
         COLUMN_STRIDE=is_packed * column_stride,
         OUTPUT_STRIDE=is_packed * output_stride,
+        **_term_constants(terms, problem.factors),
         **_basis_constants(basis, centres, order),
     )
+
+
+def _term_constants(terms: Terms, factors: Factors | None) -> dict[str, Any]:
+    by_channel: list[list[tuple[int, int, int]]] = [[] for _ in range(channel_count(terms))]
+    for place, (channel, order) in enumerate(terms):
+        index, power = factors[place] if factors else (place, 1)
+        by_channel[channel].append((index, order, power))
+    slots = itertools.chain(*itertools.zip_longest(*by_channel, fillvalue=(-1, -1, 1)))
+    columns = zip(("TERM_INDICES", "TERM_ORDERS", "TERM_POWERS"), zip(*slots, strict=True), strict=True)
+    return {"CHANNELS": len(by_channel), "IS_JET": factors is not None, **dict(columns)}
 
 
 def _input_precision(problem: Problem, chip: tiles.Card) -> str:
