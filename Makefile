@@ -6,8 +6,10 @@ PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal
 SHARING := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive
 # Many containers set this. Every test process would then compile torch's source again, which takes 20 seconds.
 unexport PYTHONDONTWRITEBYTECODE
+# One build folder serves the editable install and the wheel, so the C++ is compiled once.
+SHARED_BUILD := --no-build-isolation --config-settings build-dir=build/kernels
 
-.PHONY: bench test machine-code wheel oldest simulate sanitize lint
+.PHONY: bench test machine-code without-compiler wheel oldest simulate sanitize lint
 
 bench: .venv/installed
 	$(BIN)/python -m bench $(ARGS)
@@ -23,13 +25,14 @@ machine-code: .venv/installed
 # its required dependencies; then the real wheel replaces it.
 OLDEST := build/oldest
 OLDEST_INSTALL := $(OLDEST)/bin/pip install --quiet --no-compile --no-cache-dir --constraint constraints-oldest.txt
-wheel:
+without-compiler:
 	$(PYTHON) -m venv --clear $(OLDEST)
 	CXX=no-such-compiler $(OLDEST_INSTALL) . pytest
 	cd $(OLDEST) && $(SHARING) bin/python -m pukan_triton | grep "the CPU kernels were not built"
 	$(SHARING) $(OLDEST)/bin/python -m pytest tests/test_manual.py -k README
+wheel: without-compiler .venv/installed
 	$(OLDEST)/bin/pip uninstall --quiet --yes pukan_triton
-	$(OLDEST)/bin/pip wheel --quiet --no-deps --wheel-dir $(OLDEST)/dist .
+	$(BIN)/pip wheel --quiet $(SHARED_BUILD) --no-deps --wheel-dir $(OLDEST)/dist .
 	$(OLDEST_INSTALL) "$$(ls $(OLDEST)/dist/*.whl)[test]"
 	cd $(OLDEST) && $(SHARING) bin/python -m pukan_triton | grep "^| native "
 	$(SHARING) $(OLDEST)/bin/python $(PYTEST) tests/test_manual.py
@@ -71,5 +74,6 @@ lint: .venv/installed
 
 .venv/installed: .python-version pyproject.toml constraints.txt $(SOURCES)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet cmake ninja scikit-build-core
+	$(BIN)/pip install --quiet --no-compile $(SHARED_BUILD) --constraint constraints.txt --editable '.[dev]'
 	touch $@
