@@ -21,12 +21,14 @@ def stack(layers: Sequence[Layer], row_bits: int, rule: JetRule | None) -> Stack
 
 class _Stack:
     def __init__(self, layers: Sequence[Layer], rule: JetRule | None) -> None:
-        self.terms, self.factors = (rule.terms, rule.factors) if rule else (PLAIN, None)
+        self.rule = rule
         self.forward_sites = [self._site(layer, None) for layer in layers]
         self.gradient_sites: dict[tuple[bool, ...], list[launch.Site | None]] = {}  # by the needs
 
     def _site(self, layer: Layer, wanted: Wanted | None) -> launch.Site:
-        return launch.fused_site(layer, self.terms, self.factors is None, wanted, self.factors)
+        if self.rule is None:
+            return launch.fused_site(layer, PLAIN, True, wanted)
+        return launch.fused_site(layer, self.rule.terms, False, wanted, self.rule.factors)
 
     def forward(
         self, x: Tensor, grids: Sequence[GridTable], parameters: Sequence[Any], for_backward: bool
