@@ -4,7 +4,7 @@ SOURCES := CMakeLists.txt $(wildcard csrc/*)
 PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal
 # Several test processes share the cores, so an idle thread must sleep rather than spin.
 SHARING := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive
-# Many containers set this. Every test process would then compile torch's source again, which takes 20 seconds.
+# If the environment forbade bytecode, as many containers do, each test process would take 20 seconds to import torch.
 unexport PYTHONDONTWRITEBYTECODE
 # One build folder serves the editable install and the wheel, so the C++ is compiled once.
 SHARED_BUILD := --no-build-isolation --config-settings build-dir=build/kernels

@@ -24,6 +24,7 @@ from pukan_triton.bases import BASES, Knotted
 from pukan_triton.bases.knotted import SOFTMAX, WAVES, bumps, polynomials, splines
 from pukan_triton.functional import table_of
 from pukan_triton.grid import Grid, GridTable
+from pukan_triton.pde.factors import jet_rule
 
 from . import sass
 
@@ -51,10 +52,12 @@ class Case(NamedTuple):
     basis: str | Knotted = "gaussian"
     terms: Terms = PLAIN
     branch: bool = False  # with the base branch and a bias
+    whole_jets: bool = False  # as `derivatives` passes them from layer to layer, here for two inputs
     step_down: bool = False  # take the tile for a card that is short of shared memory
 
     def __str__(self) -> str:
         notes = ", derivatives" * (self.terms != PLAIN) + ", branch" * self.branch + ", stepped down" * self.step_down
+        notes += ", whole jets" * self.whole_jets
         basis = getattr(self.basis, "name", self.basis)
         return f"{self.rows}, {self.inputs}→{self.outputs}, G {self.centres}, {self.precision}, {basis}{notes}"
 
@@ -79,6 +82,7 @@ CASES = [
     Case(100, 8, 8, 5, "float16", polynomials(33)),
     Case(8192, 128, 128, 8, "float32", step_down=True),
     Case(100, 8, 8, 4, "float16", SOFTMAX),
+    Case(8192, 12, 12, 20, "float32", whole_jets=True),
 ]
 
 
@@ -152,6 +156,11 @@ def compiled_kernels(case: Case, target: Target) -> list[Any]:
             layer = Layer(grid, weight, empty(case.outputs, case.inputs), empty(case.outputs))
             launch.forward(x, s, layer, case.terms)
             sums.add_up(launch.gradients(x, s, v, layer, case.terms, wanted)[-1])
+        elif case.whole_jets:
+            jet, parameters = empty(5, *x.shape), [weight, None, None]
+            stack: Any = backend.stack([Layer(grid, weight, None, None)], case.rows.bit_length(), jet_rule(2, False))
+            (y,) = stack.forward(jet, [grid], parameters, True)
+            stack.gradients([jet], [grid], parameters, y, [True, True, False, False])
         else:
             backend.forward(x, weight, s, grid, case.terms)
             backend.gradients(x, weight, s, v, grid, case.terms, wanted)

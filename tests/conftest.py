@@ -1,6 +1,6 @@
 import collections
+import importlib.util
 import os
-import sys
 import types
 
 import pytest
@@ -31,7 +31,7 @@ def _runs_on_the_gpu(item):
 def quicker_interpreter():
     """Triton's interpreter patches its language again at each call of a device function, which is half of its time.
     Here a launch patches both of the modules that device functions see, once."""
-    if sys.platform == "linux":  # elsewhere there is no Triton
+    if importlib.util.find_spec("triton"):
         from triton import language
         from triton.runtime import interpreter
 

@@ -21,14 +21,14 @@ def survey(*arguments):
 
 
 @pytest.mark.parametrize(
-    ("target", "first", "step"), [("sm_90", 0, 1), ("sm_80", 2, 3), ("sm_86", 1, 3), ("gfx942", 0, 3)]
+    ("target", "first"), [("sm_90", 0), ("sm_90", 1), ("sm_90", 2), ("sm_80", 2), ("sm_86", 1), ("gfx942", 0)]
 )
-def test_two_blocks_fit_on_a_processor_with_no_spills_and_no_races(target, first, step):
-    """Compiling is slow, so only Hopper, whose products can race, gets every case."""
-    code = f"from bench import machine_code as m; m.CASES[:] = m.CASES[{first}::{step}]; m.main()"
+def test_two_blocks_fit_on_a_processor_with_no_spills_and_no_races(target, first):
+    """Compiling is slow, so each run takes a third of the cases. Only Hopper, whose products can race, gets all."""
+    code = f"from bench import machine_code as m; m.CASES[:] = m.CASES[{first}::3]; m.main()"
     compiled, card = survey("-c", code, "--target", target), TARGETS[target].card
-    assert len(compiled) >= 2 * len(CASES[first::step])
-    assert step > 1 or {facts["kernel"] for facts in compiled} == {*FUSED, "pack", "add_parts", "expand", "contract"}
+    assert len(compiled) >= 2 * len(CASES[first::3])
+    assert first > 0 or {facts["kernel"] for facts in compiled} == {*FUSED, "pack", "add_parts", "expand", "contract"}
     for facts in compiled:
         is_smallest = "stepped down" in facts["case"]
         assert not facts["hazards"] and (facts["tensor_cores"] or facts["kernel"] not in FUSED), facts
@@ -61,7 +61,7 @@ def test_the_compiled_cases_reach_every_kernel_in_every_precision_and_every_fami
     reached, card = set(), TARGETS["sm_90"].card
     for case in CASES:
         precision = case.precision if case.precision in ("float32", "tf32") else "half"
-        is_light = case.terms == PLAIN and case.basis in BASES
+        is_light = case.terms == PLAIN and not case.whole_jets and case.basis in BASES
         if not tiles.is_wide(case.rows, torch.Size((case.outputs, case.inputs, case.centres)), precision, card):
             has_both = tiles.tile_for("both", case.outputs, case.centres + case.branch, precision, card, is_light, 0)
             kernels = ("forward", "both") if has_both else ("forward", "input_grad", "weight_grad")

@@ -80,7 +80,9 @@ def test_any_one_parameter_can_be_trained_alone(trained, backend, device, poison
         parameter = list(model.requires_grad_(False).parameters())[trained].requires_grad_()
         return torch.autograd.grad(model(x), parameter, v)
 
-    assert_right(gradient, network(backend, device, (3, 4, 5, 2)), *data(50, device=device))
+    assert_right(
+        gradient, network(backend, device, (3, 17 if backend == "native" else 4, 5, 2)), *data(50, device=device)
+    )
 
 
 def test_a_loss_on_the_value_and_two_orders_of_derivative():
@@ -271,11 +273,13 @@ def test_a_sweeps_gradients_and_their_own_derivatives(backend, laplacian, frozen
 
 
 @pytest.mark.parametrize("backend", ["triton"])
-@pytest.mark.parametrize(("inputs", "laplacian"), [(1, False), (4, False), (2, True), (4, True)])
-def test_whole_jets_pass_from_kernel_to_kernel(inputs, laplacian, backend, device, poisoned, monkeypatch):
+@pytest.mark.parametrize(
+    ("inputs", "hidden", "rows", "laplacian"), [(1, 9, 67, False), (4, 2, 9, False), (3, 2, 9, True), (4, 2, 9, True)]
+)
+def test_whole_jets_pass_from_kernel_to_kernel(inputs, hidden, rows, laplacian, backend, device, poisoned, monkeypatch):
     if inputs < 4 or not laplacian:  # a long sum keeps to the primitives
         monkeypatch.delattr("pukan_triton.back_ends.triton.gradients")
-    assert_sweep_right(network(backend, device, (inputs, 9, 2), bias=False), 67, laplacian=laplacian)
+    assert_sweep_right(network(backend, device, (inputs, hidden, 2), bias=False), rows, laplacian=laplacian)
 
 
 @pytest.mark.parametrize("backend", ["triton"])

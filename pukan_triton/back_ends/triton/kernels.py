@@ -86,7 +86,8 @@ def input_grad(
     HAS_ONE_V: tl.constexpr = K.CHANNELS == 1 and K.O <= K.BLOCK_O
     if HAS_ONE_V:
         whole_v = load_v(v, 0, rows, row_tile, outputs_of(0, K), K)
-        if K.PRECISION == "tf32x3" and K.PACKED > 0:  # it stays in registers, which an unpacked weight's pointers need
+        # This keeps both parts of v in registers. An unpacked weight needs those for its pointers.
+        if K.PRECISION == "tf32x3" and K.PACKED > 0:
             only_v = left_operand(whole_v, product_layout(K.BLOCK_B, K.BLOCK_O), K)
         else:
             only_v = operand(whole_v, K)

@@ -71,7 +71,7 @@ class _Stack:
         return [result if need else None for result, need in zip(results, needs, strict=True)]
 
     def _sites_for(self, layers: Sequence[Layer], needs: Sequence[bool]) -> list[launch.Site | None]:
-        """None for a layer that has to give no gradient, unless it is its bias's."""
+        """None for a layer whose input and weights need no gradient. A bias's gradient takes no kernel."""
         sites = []
         for place, layer in enumerate(layers):
             earlier, own = needs[: 3 * place + 1], needs[3 * place + 1 : 3 * place + 3]
