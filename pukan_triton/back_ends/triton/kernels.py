@@ -85,12 +85,7 @@ def input_grad(
     grid, layout = read_grid(table, K), input_layout(K)
     HAS_ONE_V: tl.constexpr = K.CHANNELS == 1 and K.O <= K.BLOCK_O
     if HAS_ONE_V:
-        whole_v = load_v(v, 0, rows, row_tile, outputs_of(0, K), K)
-        # This keeps both parts of v in registers. An unpacked weight needs those for its pointers.
-        if K.PRECISION == "tf32x3" and K.PACKED > 0:
-            only_v = left_operand(whole_v, product_layout(K.BLOCK_B, K.BLOCK_O), K)
-        else:
-            only_v = operand(whole_v, K)
+        only_v = operand(load_v(v, 0, rows, row_tile, outputs_of(0, K), K), K)
 
     for input_tile in range(part * tiles_per_part, tl.minimum((part + 1) * tiles_per_part, tl.cdiv(K.I, K.BLOCK_I))):
         domain = domain_of(grid, input_tile, K)

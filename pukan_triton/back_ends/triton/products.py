@@ -85,6 +85,8 @@ def laid_out_as(layout, tile, K: tl.constexpr):
     """Triton has no way to ask for a layout, but it gives the same one to all operands of an instruction."""
     if K.IS_PTX:
         tile = tl.inline_asm_elementwise("", "=r,0,r", [tile, layout], tl.float32, is_pure=True, pack=1)
+    else:
+        tile -= layout  # it is zero. Triton would turn a sum into the product's accumulator
     return tile
 
 
